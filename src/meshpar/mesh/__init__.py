@@ -1,0 +1,7 @@
+"""Ranks arranged along named axes, and the groups they form."""
+
+from meshpar.mesh.default import default_mesh, use_default_mesh
+from meshpar.mesh.group import Group
+from meshpar.mesh.process_mesh import ProcessMesh, as_mesh
+
+__all__ = ["Group", "ProcessMesh", "as_mesh", "default_mesh", "use_default_mesh"]

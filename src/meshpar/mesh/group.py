@@ -1,0 +1,65 @@
+"""A group of ranks, as one of its members sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from meshpar.mesh.checks import is_integer, refusal
+
+if TYPE_CHECKING:
+    from flax import nnx
+
+
+@dataclass(frozen=True)
+class Group:
+    """Ranks that differ only along some axes, in mesh order, and one member's `index` among them.
+
+    `first`, `last`, `next` and `prev` are ranks; the last two wrap around.
+    """
+
+    ranks: tuple[int, ...]
+    index: int
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def first(self) -> int:
+        return self.ranks[0]
+
+    @property
+    def last(self) -> int:
+        return self.ranks[-1]
+
+    @property
+    def next(self) -> int:
+        return self.ranks[(self.index + 1) % self.size]
+
+    @property
+    def prev(self) -> int:
+        return self.ranks[self.index - 1]
+
+    def rngs(self, *, shared: Mapping[str, int] | None = None, per_rank: Mapping[str, int] | None = None) -> nnx.Rngs:
+        """Random streams from name-to-seed maps: `shared` ones are equal across the group, `per_rank` ones differ.
+
+        They are for host-side work such as data order. Inside `jit`, one key already gives the one-device draw.
+        """
+        from flax import nnx  # Slow to import, and nothing else about meshes needs it.
+
+        same, own = _keys("shared", shared), _keys("per_rank", per_rank)
+        if both := sorted(same.keys() & own.keys()):
+            raise refusal(f"stream {both[0]!r} is in both shared and per_rank. Keep it in one of them.")
+        return nnx.Rngs(**same, **{name: jax.random.fold_in(key, self.index) for name, key in own.items()})
+
+
+def _keys(argument: str, seeds: Mapping[str, int] | None) -> dict[str, Any]:
+    if seeds is None:
+        return {}
+    if not isinstance(seeds, Mapping) or not all(isinstance(k, str) and is_integer(v) for k, v in seeds.items()):
+        raise refusal(f"{argument} maps stream names to integer seeds, such as {{'data': 0}}, not {seeds!r}.")
+    return {name: jax.random.key(seed) for name, seed in seeds.items()}
