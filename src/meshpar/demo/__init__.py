@@ -1,0 +1,1 @@
+"""Train a small byte-level GPT on a mesh: `python -m meshpar.demo --help`."""

@@ -1,0 +1,120 @@
+"""The command line: options, and the choice of devices."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import jax
+from rich.console import Console
+
+import meshpar as mp
+from meshpar.demo import data
+from meshpar.demo.model import CONTEXT, HEADS
+from meshpar.demo.train import SPECS, Mismatch, train
+
+STEPS = 1200
+SIMULATED, MOST_SIMULATED = 8, 64
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, without the usage text."""
+        self.exit(2, f"meshpar.demo: {message}\n")
+
+
+def parse_steps(text: str) -> int:
+    # The optimizer counts steps in 32 bits.
+    if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to 999999999, not {text!r}")
+    return int(text)
+
+
+def parse_mesh(text: str) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]+)\s*", part)
+        if not match or int(match[2]) < 1:
+            raise argparse.ArgumentTypeError(f"expected axes with positive sizes, such as dp=2,tp=4, not {text!r}")
+        if match[1] not in SPECS:
+            raise argparse.ArgumentTypeError(f"unknown axis {match[1]!r}; the demo has {' and '.join(SPECS)}")
+        if match[1] in sizes:
+            raise argparse.ArgumentTypeError(f"axis {match[1]!r} is given twice")
+        sizes[match[1]] = int(match[2])
+    if HEADS % sizes.get("tp", 1):
+        raise argparse.ArgumentTypeError(f"tp={sizes['tp']} does not divide the model's {HEADS} attention heads")
+    return sizes
+
+
+def parse_text(name: str) -> bytes:
+    try:
+        text = data.read(Path(name))
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {name!r}: {error.strerror}") from None
+    if len(text) <= CONTEXT:
+        problem = f"too short ({len(text)} bytes)" if text else "empty"
+        raise argparse.ArgumentTypeError(f"{name!r} is {problem}; training needs at least {CONTEXT + 1} bytes")
+    return text
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="python -m meshpar.demo", description="Train a small byte-level GPT on a mesh of devices.")
+    parser.add_argument(
+        "--text",
+        type=parse_text,
+        metavar="FILE",
+        help=f"any file, of which the first {data.MOST_BYTES >> 20} MiB are used (default: Python's help topics)",
+    )
+    parser.add_argument("--steps", type=parse_steps, default=STEPS, metavar="N", help="default: %(default)s")
+    parser.add_argument(
+        "--mesh",
+        type=parse_mesh,
+        metavar="dp=2,tp=4",
+        help="data-parallel and tensor-parallel sizes; either may be left out "
+        f"(default: all accelerators, or {SIMULATED} simulated CPU devices)",
+    )
+    return parser
+
+
+def default_sizes(devices: int) -> dict[str, int]:
+    return {"dp": devices // 2, "tp": 2} if devices >= 4 and devices % 2 == 0 else {"dp": devices}
+
+
+def choose_mesh(sizes: dict[str, int] | None) -> mp.ProcessMesh:
+    """A mesh on the accelerators if there are enough of them, or else on simulated CPU devices."""
+    needed = math.prod(sizes.values()) if sizes else 1
+    with suppress(RuntimeError):  # If JAX is running already, its CPU devices stay as they are.
+        jax.config.update("jax_num_cpu_devices", min(max(needed, SIMULATED), MOST_SIMULATED))
+    sizes = sizes or default_sizes(jax.device_count())
+    if needed <= jax.device_count():
+        return mp.ProcessMesh.grid(devices=None, **sizes)
+    with suppress(RuntimeError):  # JAX_PLATFORMS may rule the CPU out.
+        if needed <= len(cpus := jax.devices("cpu")):
+            return mp.ProcessMesh.grid(devices=cpus, **sizes)
+    raise mp.ShardingError(
+        f"--mesh needs {needed} devices, but only {jax.device_count()} can be had; use smaller sizes"
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = make_parser()
+    options = parser.parse_args(argv)
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    try:
+        mesh, text = choose_mesh(options.mesh), options.text or data.python_manual()
+        device = mesh.to_jax().devices.flat[0]
+        kind = "simulated CPU" if device.platform == "cpu" else device.device_kind
+        axes = ",".join(f"{name}={size}" for name, size in zip(mesh.dim_names, mesh.shape))
+        console.print(f"Training on {len(text):,} bytes of text, with the mesh {axes} ({mesh.size} x {kind}).")
+        train(text, mesh, options.steps, console)
+    except mp.ShardingError as error:
+        parser.error(str(error))
+    except Mismatch as error:
+        parser.exit(1, f"meshpar.demo: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, "meshpar.demo: interrupted\n")
