@@ -1,0 +1,100 @@
+"""Which rank runs which stage on which microbatch, tick by tick."""
+
+from __future__ import annotations
+
+import difflib
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from meshpar.mesh.checks import is_integer, refusal
+from meshpar.pipeline import table, timetables
+from meshpar.pipeline.table import Action, Table
+from meshpar.pipeline.validation import validate
+
+__all__ = ["Action", "Schedule", "checked_name", "forward_only"]
+
+# A table this large takes some 20 seconds to build.
+_MOST_SLOTS = 2**20
+
+
+@dataclass(frozen=True, init=False)
+class Schedule:
+    """The timetable of a pipeline of `ranks * virtual_stages` stages, of which stage s runs on rank `s % ranks`.
+
+        print(Schedule("1f1b", ranks=4, microbatches=8))
+
+    - "gpipe" runs all forwards, then all backwards, so its memory grows with the number of microbatches.
+    - "1f1b" runs a forward and a backward in each tick. It takes as long, and its memory does not grow.
+    - "interleaved" is the usual name of "1f1b" with virtual stages, which shorten the bubble. The tables are the same.
+    - "zero_bubble" cuts each backward into an input half and a weight half, and fills bubbles with the latter.
+
+    `ticks[t][r]` holds the actions of rank r in tick t: at most one "F", then one "B" or "I", then one "W". Results
+    are sent when the tick ends, and wait at the receiver until it needs them.
+    """
+
+    name: str
+    ranks: int
+    microbatches: int
+    virtual_stages: int
+    ticks: Table = field(init=False, repr=False, compare=False)
+
+    def __init__(self, name: str, *, ranks: int, microbatches: int, virtual_stages: int = 1) -> None:
+        vars(self).update(name=checked_name(name))
+        shape = _checked_shape(ranks, microbatches, virtual_stages)
+        policy = self._policy()
+        ticks = timetables.build(policy, shape)
+        validate(ticks, policy.kinds, **shape._asdict())
+        vars(self).update(shape._asdict(), ticks=ticks)
+
+    def _policy(self) -> timetables.Policy:
+        return timetables.POLICIES[self.name]
+
+    def makespan(self) -> int:
+        """The time of a step in lock step: the sum over ticks of the slowest rank's, with F = I = W = 1 and B = 2."""
+        return table.makespan(self.ticks)
+
+    @cached_property
+    def peak_in_flight(self) -> tuple[int, ...]:
+        """For each rank, the most forwards whose activations it keeps at once, each until its B or W."""
+        return table.peak_in_flight(self.ticks) if self._policy().kinds != "F" else (0,) * self.ranks
+
+    def __str__(self) -> str:
+        return f"{self!r}\nF2.0 is the forward of stage 2 on microbatch 0.\n{table.grid(self.ticks)}"
+
+
+class ForwardSchedule(Schedule):
+    """The schedule of a step with no backward pass."""
+
+    def _policy(self) -> timetables.Policy:
+        return timetables.FORWARD_ONLY
+
+
+def forward_only(schedule: Schedule) -> Schedule:
+    """The shortest table of `schedule`'s forwards alone. It keeps nothing in flight."""
+    return ForwardSchedule(
+        schedule.name, ranks=schedule.ranks, microbatches=schedule.microbatches, virtual_stages=schedule.virtual_stages
+    )
+
+
+def checked_name(name: object) -> str:
+    if isinstance(name, str) and name in timetables.POLICIES:
+        return name
+    close = difflib.get_close_matches(str(name).lower(), timetables.POLICIES, n=1)
+    hint = f"Did you mean {close[0]!r}? " if close else ""
+    raise refusal(f"unknown schedule {name!r}. {hint}Choose one of {', '.join(map(repr, timetables.POLICIES))}.")
+
+
+def _checked_shape(*counts: int) -> timetables.Shape:
+    for argument, count in zip(timetables.Shape._fields, counts):
+        if not is_integer(count) or count < 1:
+            raise refusal(f"a schedule cannot have {argument}={count!r}. Give an integer of at least 1.")
+    shape = timetables.Shape(*map(int, counts))
+    # Fewer microbatches than ranks leave slots idle, but the table is no shorter for it.
+    slots = shape.stages * max(shape.microbatches, shape.ranks)
+    if slots > _MOST_SLOTS:
+        raise refusal(
+            f"a schedule of {shape.ranks} ranks, {shape.virtual_stages} virtual stages and {shape.microbatches} "
+            f"microbatches is too large: ranks x virtual_stages x max(microbatches, ranks) is {slots:,}, and the "
+            f"limit is {_MOST_SLOTS:,}. Use fewer, larger microbatches, or fewer stages."
+        )
+    return shape

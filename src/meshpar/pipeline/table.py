@@ -1,0 +1,68 @@
+"""A timetable of pipeline actions: its type, its measures and its printed form."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Action(NamedTuple):
+    """One stage's work on one microbatch: "F" forward, "B" backward, or its halves "I" (input) and "W" (weights)."""
+
+    kind: str
+    stage: int
+    microbatch: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}{self.stage}.{self.microbatch}"
+
+
+# table[tick][rank] is what that rank runs in that tick, in order.
+Table = tuple[tuple[tuple[Action, ...], ...], ...]
+
+_COST = {"F": 1, "B": 2, "I": 1, "W": 1}
+_HELD = {"F": 1, "B": -1, "I": 0, "W": -1}
+_MOST_TICKS_SHOWN = 48
+_MOST_RANKS_SHOWN = 8
+
+
+def makespan(table: Table) -> int:
+    return sum(max(sum(_COST[action.kind] for action in cell) for cell in row) for row in table)
+
+
+def peak_in_flight(table: Table) -> tuple[int, ...]:
+    peaks = []
+    for column in zip(*table):
+        held = peak = 0
+        for cell in column:
+            for action in cell:
+                held += _HELD[action.kind]
+                peak = max(peak, held)
+        peaks.append(peak)
+    return tuple(peaks)
+
+
+def grid(table: Table, flag: tuple[int, int] | None = None) -> str:
+    """A line a tick and a column a rank. A large table keeps its ends, or what lies around `flag`, a (tick, rank)."""
+    ticks = _shown(len(table), _MOST_TICKS_SHOWN, flag[0] if flag else None)
+    ranks = _shown(max(map(len, table), default=0), _MOST_RANKS_SHOWN, flag[1] if flag else None)
+
+    def text(tick: int | None, rank: int | None) -> str:
+        if tick is None or rank is None:
+            return "..."
+        actions = " ".join(map(str, table[tick][rank] if rank < len(table[tick]) else ())) or "-"
+        return f">>{actions}<<" if (tick, rank) == flag else actions
+
+    rows = [["tick", *("..." if rank is None else f"rank {rank}" for rank in ranks)]]
+    rows += [["..." if tick is None else str(tick), *(text(tick, rank) for rank in ranks)] for tick in ticks]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _shown(count: int, most: int, around: int | None) -> list[int | None]:
+    """At most `most` of `count` indices, with `None` for each gap."""
+    if count <= most:
+        return list(range(count))
+    if around is None:
+        return [*range(most // 2), None, *range(count - most // 2, count)]
+    start = min(max(around - most // 2, 0), count - most)
+    return [*[None] * (start > 0), *range(start, start + most), *[None] * (start + most < count)]
