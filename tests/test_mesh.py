@@ -72,6 +72,8 @@ def test_grid_is_row_major():
         (lambda: GRID.groups(["x", "y"]), "its own argument"),
         (lambda: SHUFFLED.group("a", rank=1), "rank 1 is not in"),
         (lambda: GRID.group("x", rank=0).rngs(shared={"a": 0}, per_rank={"a": 1}), "'a' is in both"),
+        (lambda: GRID.group("x", rank=0).rngs(shared={"a": 7, "b": 7}), "'a' and 'b' both have seed 7"),
+        (lambda: GRID.group("x", rank=0).rngs(shared={"a": 7}, per_rank={"b": 7}), "'a' and 'b' both have seed 7"),
         (lambda: GRID.group("x", rank=0).rngs(shared=3), "shared maps stream names to integer seeds"),
         (lambda: as_mesh({"dp": 2}), "expected a ProcessMesh or a jax.sharding.Mesh, not dict"),
         (lambda: as_mesh(AbstractMesh((), ())), "has no axes"),
@@ -164,7 +166,7 @@ def test_neighbours_wrap_around():
 
 
 def test_streams_are_shared_or_differ_by_member():
-    a, b, other_a = (GRID.group("y", rank=r).rngs(shared={"all": 1}, per_rank={"own": 1}) for r in (0, 1, 4))
+    a, b, other_a = (GRID.group("y", rank=r).rngs(shared={"all": 1}, per_rank={"own": 2}) for r in (0, 1, 4))
     assert a.all() == b.all()
     assert b.own() != a.own() == other_a.own()
 

@@ -51,15 +51,21 @@ class Group:
         """
         from flax import nnx  # Slow to import, and nothing else about meshes needs it.
 
-        same, own = _keys("shared", shared), _keys("per_rank", per_rank)
+        same, own = _seeds("shared", shared), _seeds("per_rank", per_rank)
         if both := sorted(same.keys() & own.keys()):
             raise refusal(f"stream {both[0]!r} is in both shared and per_rank. Keep it in one of them.")
-        return nnx.Rngs(**same, **{name: jax.random.fold_in(key, self.index) for name, key in own.items()})
+        seeds = same | own
+        owners: dict[int, str] = {}
+        for name, seed in seeds.items():
+            if owners.setdefault(seed, name) != name:
+                raise refusal(f"streams {owners[seed]!r} and {name!r} both have seed {seed}. Give each its own.")
+        keys: dict[str, Any] = {name: jax.random.key(seed) for name, seed in seeds.items()}
+        return nnx.Rngs(**keys | {name: jax.random.fold_in(keys[name], self.index) for name in own})
 
 
-def _keys(argument: str, seeds: Mapping[str, int] | None) -> dict[str, Any]:
+def _seeds(argument: str, seeds: Mapping[str, int] | None) -> dict[str, int]:
     if seeds is None:
         return {}
     if not isinstance(seeds, Mapping) or not all(isinstance(k, str) and is_integer(v) for k, v in seeds.items()):
         raise refusal(f"{argument} maps stream names to integer seeds, such as {{'data': 0}}, not {seeds!r}.")
-    return {name: jax.random.key(seed) for name, seed in seeds.items()}
+    return dict(seeds)
