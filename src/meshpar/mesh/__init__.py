@@ -3,5 +3,6 @@
 from meshpar.mesh.default import default_mesh, use_default_mesh
 from meshpar.mesh.group import Group
 from meshpar.mesh.process_mesh import ProcessMesh, as_mesh
+from meshpar.mesh.topology import Topology
 
-__all__ = ["Group", "ProcessMesh", "as_mesh", "default_mesh", "use_default_mesh"]
+__all__ = ["Group", "ProcessMesh", "Topology", "as_mesh", "default_mesh", "use_default_mesh"]
