@@ -1,0 +1,30 @@
+"""Annotate a few tensors of a JAX program; meshpar completes the sharding by cost and runs it on a mesh."""
+
+from meshpar.annotate.shard import shard_op, shard_tensor
+from meshpar.annotate.spread import Spread
+from meshpar.errors import ShardingError
+from meshpar.jit import jit
+from meshpar.layout.dist_attr import DistAttr
+from meshpar.layout.spec import ANY
+from meshpar.mesh import Group, ProcessMesh, Topology
+from meshpar.pipeline.schedule import Schedule
+from meshpar.pipeline.segment import segment
+from meshpar.report.plan import Plan
+from meshpar.rules import register_rule
+
+__all__ = [
+    "ANY",
+    "DistAttr",
+    "Group",
+    "Plan",
+    "ProcessMesh",
+    "Schedule",
+    "ShardingError",
+    "Spread",
+    "Topology",
+    "jit",
+    "register_rule",
+    "segment",
+    "shard_op",
+    "shard_tensor",
+]

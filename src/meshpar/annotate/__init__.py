@@ -1,0 +1,1 @@
+"""What users say about their tensors and ops, and how it gets into a jaxpr."""

@@ -1,0 +1,106 @@
+"""`specs=`: patterns over the paths of a step's arguments."""
+
+import difflib
+import fnmatch
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from meshpar.annotate.primitive import Annotation, Role
+from meshpar.annotate.spread import Spread
+from meshpar.annotate.trees import is_key
+from meshpar.errors import ShardingError, ShardingWarning
+from meshpar.layout.spec import Spec, axis_name, parse_spec
+from meshpar.mesh import ProcessMesh
+from meshpar.source import Line
+
+
+@dataclass
+class Leaf:
+    """An array among the arguments, and what is said about it."""
+
+    paths: tuple[str, ...]
+    """By the argument's name, then by its index."""
+    shape: tuple[int, ...]
+    dtype: Any
+    annotation: Annotation | None = None
+    spreads: list[Spread] = field(default_factory=list)
+
+    @property
+    def path(self) -> str:
+        return self.paths[0]
+
+
+class Pattern:
+    def __init__(self, text: Any, value: Any, line: Line) -> None:
+        self.subject = f"specs[{text!r}] at {line}"
+        if isinstance(text, bool) or not isinstance(text, str | int):
+            raise ShardingError(f"{self.subject}: a key is a path pattern, such as 'params/*/kernel'.")
+        self.text, self.line = str(text), line
+        self.value: Spec | Spread | None = (
+            value if value is None or isinstance(value, Spread) else parse_spec(value, self.subject)
+        )
+        self.has_wildcard = any(char in self.text for char in "*?[")
+        forms = (self.text, f"{self.text}/*", self.text.removesuffix("/*"))
+        self._expression = re.compile("|".join(map(fnmatch.translate, forms)))
+
+    def matches(self, paths: Sequence[str]) -> bool:
+        return any(map(self._expression.match, paths))
+
+    def passes_over(self, leaf: Leaf, spec: Spec) -> bool:
+        if self.text in leaf.paths:
+            return False
+        if not leaf.shape or (self.has_wildcard and is_key(leaf.dtype)):
+            return bool(spec.entries)
+        return self.has_wildcard and not spec.fits(len(leaf.shape))
+
+
+def parse_patterns(specs: Any, line: Line) -> list[Pattern]:
+    if specs is not None and not isinstance(specs, Mapping):
+        raise ShardingError(
+            f"specs at {line} is a {type(specs).__name__}; give a dict from path patterns to specs, "
+            "such as {'batch/*': ['dp', ...]}."
+        )
+    return [Pattern(text, value, line) for text, value in (specs or {}).items()]
+
+
+def apply_patterns(patterns: list[Pattern], leaves: list[Leaf], empty: Sequence[str], mesh: ProcessMesh) -> None:
+    """Fills in the leaves' annotations and spreads. `empty` has the paths of subtrees with no array."""
+    for pattern in patterns:
+        matched = [leaf for leaf in leaves if pattern.matches(leaf.paths)]
+        if not matched and not pattern.matches(empty):
+            raise ShardingError(f"{pattern.subject} matches no argument; {_nearest(pattern, leaves)}")
+        if isinstance(pattern.value, Spread):
+            for axis in pattern.value.axes:
+                axis_name(axis, mesh, pattern.subject)
+            for leaf in matched:
+                leaf.spreads.append(pattern.value)
+        elif pattern.value is not None and matched:
+            _annotate(pattern, pattern.value, matched, mesh)
+
+
+def _annotate(pattern: Pattern, spec: Spec, matched: list[Leaf], mesh: ProcessMesh) -> None:
+    fitting = [leaf for leaf in matched if not pattern.passes_over(leaf, spec)]
+    if not fitting:
+        shown = ", ".join(f"{leaf.path} {leaf.shape}" for leaf in matched[:4])
+        raise ShardingError(
+            f"{pattern.subject} annotates nothing: spec {spec} is for rank {len(spec.entries)}, and the leaves that "
+            f"it matches are keys or of another rank: {shown}. Give one entry a dimension, or end the spec with `...`."
+        )
+    fresh = [leaf for leaf in fitting if leaf.annotation is None]
+    if not fresh:
+        message = f"{pattern.subject} has no effect: earlier patterns take all that it matches, and the first wins."
+        warnings.warn(message, ShardingWarning, stacklevel=2)
+    for leaf in fresh:
+        checked = spec.on_mesh(mesh, leaf.shape, f"{leaf.path} ({pattern.subject})")
+        leaf.annotation = Annotation(checked, Role.ARGUMENT, pattern.line, leaf.path)
+
+
+def _nearest(pattern: Pattern, leaves: list[Leaf]) -> str:
+    by_index = pattern.text[:1].isdigit()
+    paths = [leaf.paths[-1 if by_index else 0] for leaf in leaves]
+    if not paths:
+        return "the step takes no arrays, so remove it."
+    return f"correct or remove it. The nearest paths are {', '.join(difflib.get_close_matches(pattern.text, paths, 5, 0))}."

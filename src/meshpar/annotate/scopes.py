@@ -1,0 +1,30 @@
+"""Labels on a stretch of code. They ride on `jax.named_scope`, so they reach its backward pass too."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from meshpar.mesh import ProcessMesh
+
+
+@dataclass(frozen=True)
+class OpScope:
+    """Inside a `shard_op`. No mesh means the one given to `jit`."""
+
+    mesh: ProcessMesh | None
+
+
+class Label(str):
+    """A scope's name that also holds what the scope means."""
+
+    meaning: Any
+
+
+def labelled(name: str, meaning: Any) -> AbstractContextManager[Any]:
+    label = Label(name)
+    label.meaning = meaning
+    return jax.named_scope(label)

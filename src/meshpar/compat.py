@@ -1,0 +1,52 @@
+"""Everything that differs between JAX versions, and every private JAX name."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jax import lax
+from jax._src import config as _config  # 0.10.2 to 0.12.1: no public name for what keys JAX's trace caches
+from jax._src import effects as _effects  # 0.10.2 to 0.12.1: none for which ordered effects several devices keep
+
+from meshpar.source import Line
+
+
+def trace_context() -> Hashable:
+    """The settings that change what a function traces to, such as the default matmul precision."""
+    return _config.trace_context()
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """The jaxpr and the values of its `constvars`. 0.10.2 holds them in a `ClosedJaxpr`, 0.12.1 in the `Jaxpr`."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:  # 0.10.2
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def platform_switch(platforms: Sequence[Any], branches: Sequence[Any], operands: Sequence[Any]) -> Any:
+    """The `cond` that `lax.platform_dependent` traces to, again. None among `platforms` is the default."""
+    named = {name: branch for names, branch in zip(platforms, branches) for name in names or ("default",)}
+    return lax.platform_dependent(operands, **named)
+
+
+def threefry_partitionable(eqn: Any) -> bool:
+    """The setting under which a random op was traced; 0.12.1 prefixed its name."""
+    context = eqn.ctx
+    return bool(getattr(context, "threefry_partitionable", None) or getattr(context, "jax_threefry_partitionable", 0))
+
+
+def needs_one_device(effect: Any) -> bool:
+    """Whether JAX keeps this effect's order on one device only."""
+    return _effects.ordered_effects.contains(effect) and not _effects.shardable_ordered_effects.contains(effect)
+
+
+def traceback_lines(traceback: Any) -> Iterator[Line]:
+    """Innermost first. Inside a `jax.jit` the frames end at that function."""
+    if traceback is not None:
+        for code, instruction in zip(*traceback.raw_frames()):
+            yield Line(code.co_filename, traceback.code_addr2line(code, instruction))

@@ -1,0 +1,1 @@
+"""A traced step as a small graph of values, ops and regions, free of JAX's version differences."""

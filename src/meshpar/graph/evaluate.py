@@ -1,0 +1,81 @@
+"""Turns ops back into JAX calls."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import source_info_util
+
+from meshpar import compat
+from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, Block, Op, Value
+from meshpar.graph.shifts import SHIFT, shift
+from meshpar.graph.site import Site
+
+Region = Callable[[Sequence[Any]], list[Any]]
+Apply = Callable[[Op, list[Any]], Sequence[Any]]
+
+
+def at_site(site: Site) -> AbstractContextManager[None]:
+    """What is traced inside keeps the user's line and scope names, for profilers."""
+    info = site.origin.info
+    return source_info_util.user_context(info and info.traceback, name_stack=site.name_stack)
+
+
+def constant(value: Value) -> Any:
+    """With its exact dtype: the weak types of Python's numbers have done their work in the trace."""
+    is_number = isinstance(value.dtype, np.dtype) and not isinstance(value.constant, jax.Array)
+    return np.asarray(value.constant, value.dtype) if is_number else value.constant
+
+
+def run_control(op: Op, operands: Sequence[Any], regions: Sequence[Region]) -> list[Any]:
+    params, operands = op.params, list(operands)
+    if op.name == CHECKPOINT:
+        return regions[0](lax.optimization_barrier(operands) if params["barrier"] else operands)
+    if op.name == COND:
+        if params["platforms"]:
+            return compat.platform_switch(params["platforms"], regions, operands[1:])
+        return lax.switch(operands[0], regions, operands[1:])
+    if op.name == SCAN:
+        consts, carry = params["consts"], params["carry"]
+
+        def body(state: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = regions[0](operands[:consts] + state + row)
+            return results[:carry], results[carry:]
+
+        options = {name: params[name] for name in ("length", "reverse", "unroll")}
+        state, rows = lax.scan(body, operands[consts : consts + carry], operands[consts + carry :], **options)
+        return state + rows
+    test, start = params["test_consts"], params["test_consts"] + params["body_consts"]
+    return lax.while_loop(
+        lambda state: regions[0](operands[:test] + state)[0],
+        lambda state: regions[1](operands[test:start] + state),
+        operands[start:],
+    )
+
+
+def apply(op: Op, operands: list[Any]) -> Sequence[Any]:
+    """An op with no regions, on whole values."""
+    if op.name == SHIFT:
+        return [shift(operands, op.params["dimension"], op.params["pieces"], op.outputs[0].shape)]
+    return operands if op.name == ANNOTATION else op.bind(*operands)
+
+
+def evaluate(block: Block, args: Sequence[Any], apply: Apply = apply) -> list[Any]:
+    """Runs `block` as the plain function would."""
+    env = dict(zip(block.params, args, strict=True))
+
+    def read(values: Sequence[Value]) -> list[Any]:
+        return [env[value] if value in env else constant(value) for value in values]
+
+    for op in block.ops:
+        with at_site(op.site):
+            if op.regions:
+                regions = [lambda args, region=region: evaluate(region, args, apply) for region in op.regions]
+                results: Sequence[Any] = run_control(op, read(op.inputs), regions)
+            else:
+                results = apply(op, read(op.inputs))
+        env.update(zip(op.outputs, results, strict=True))
+    return read(block.results)

@@ -1,0 +1,217 @@
+"""Reads a jaxpr into a `Block`: calls are inlined, control flow becomes regions."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Literal, jaxpr_as_fun
+
+from meshpar import compat
+from meshpar.annotate.primitive import Annotation, Role, annotation_p
+from meshpar.annotate.trees import is_key
+from meshpar.errors import ShardingError
+from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, KERNEL, SCAN, WHILE, Block, Op, Value
+from meshpar.graph.site import Site
+from meshpar.layout.spec import parse_spec
+from meshpar.mesh import as_mesh
+
+# Once JAX has differentiated, each of these only calls the jaxpr in the named parameter.
+_CALLS = {
+    "jit": "jaxpr",
+    "call": "call_jaxpr",
+    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "remat_opt": "fwd_jaxpr",
+}
+_IDENTITIES = {"name", "stop_gradient", "copy", "pvary", "layout_constraint", "stage"}
+_TYPE_PARAMS = ("sharding", "out_sharding")
+_FILL_KEEPING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", ANNOTATION}
+
+
+def import_jaxpr(closed: Any) -> Block:
+    return _Importer().block(closed, None)
+
+
+def _value(aval: Any, constant: Any = None) -> Value:
+    if not isinstance(aval, jax.core.ShapedArray):  # tokens and references pass through whole
+        return Value((), None, constant)
+    return Value(aval.shape, aval.dtype, constant)
+
+
+def _on_host(constant: Any) -> Any:
+    """A closed-over array, free of the devices and the mesh that it was made on."""
+    if isinstance(constant, jax.core.Tracer):
+        raise ShardingError(
+            "the step closes over a value traced by a transformation around mp.jit; pass that value as an "
+            "argument, or move the transformation inside the step."
+        )
+    if not isinstance(constant, jax.Array):
+        return constant
+    if is_key(constant.dtype):
+        with jax.ensure_compile_time_eval():
+            return jax.random.wrap_key_data(
+                np.asarray(jax.random.key_data(constant)), impl=jax.random.key_impl(constant)
+            )
+    return np.asarray(constant)
+
+
+class _Importer:
+    def __init__(self) -> None:
+        self._after_backward = False
+        self._in_kernel = False
+        self._handlers: dict[str, Callable[[Any, list[Value], Site, list[Op]], list[Value]]] = {
+            "scan": self._scan,
+            "while": self._while,
+            "cond": self._cond,
+            "remat2": self._checkpoint,
+            "optimization_barrier": self._barrier,
+            "custom_linear_solve": self._linear_solve,
+            "shard_map": self._kernel,
+            **dict.fromkeys(("sharding_constraint", "reshard", "device_put"), self._constraint),
+        }
+
+    def block(self, closed: Any, site: Site | None, known: Sequence[Value] = ()) -> Block:
+        """`known` are the values that the leading parameters always hold."""
+        params = [_value(var.aval) for var in compat.open_jaxpr(closed)[0].invars]
+        for param, value in zip(params, known):
+            param.fill = value.fill
+        ops: list[Op] = []
+        return Block(params, ops, self._inline(closed, params, site, ops))
+
+    def _inline(self, closed: Any, args: Sequence[Value], parent: Site | None, ops: list[Op]) -> list[Value]:
+        jaxpr, consts = compat.open_jaxpr(closed)
+        env = dict(zip(jaxpr.invars, args))
+        env.update((var, _value(var.aval, _on_host(const))) for var, const in zip(jaxpr.constvars, consts))
+
+        def read(atoms: Sequence[Any]) -> list[Value]:
+            return [_value(atom.aval, atom.val) if isinstance(atom, Literal) else env[atom] for atom in atoms]
+
+        for eqn in jaxpr.eqns:
+            name, inputs = eqn.primitive.name, read(eqn.invars)
+            site = Site(eqn.source_info, parent, self._after_backward)
+            self._after_backward |= site.phase == "backward"
+            if name in _CALLS:
+                outputs = self._inline(eqn.params[_CALLS[name]], inputs, site, ops)
+            elif name in _IDENTITIES or (self._in_kernel and name == ANNOTATION):
+                outputs = inputs
+            else:
+                outputs = self._handlers.get(name, self._primitive)(eqn, inputs, site, ops)
+            env.update(zip(eqn.outvars, outputs))
+        return read(jaxpr.outvars)
+
+    def _primitive(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
+        name, params = eqn.primitive.name, eqn.params
+        for key in _TYPE_PARAMS:
+            if params.get(key) is not None:  # these name the mesh of the trace, which lowering leaves
+                params = {**params, key: None}
+        if eqn.effects and any(map(compat.needs_one_device, eqn.effects)):
+            raise ShardingError(f"{name} at {site.line}: JAX keeps its order on one device only; pass ordered=False.")
+        op = Op(name, inputs, [_value(var.aval) for var in eqn.outvars], params, site, eqn.primitive)
+        op.effectful = bool(eqn.effects)
+        if name.startswith("random_"):
+            op.partitionable = compat.threefry_partitionable(eqn)
+        elif name in _FILL_KEEPING:
+            op.outputs[0].fill = inputs[0].fill
+        elif name == "convert_element_type":
+            op.outputs[0].fill = _converted(inputs[0].fill, op.outputs[0].dtype)
+        ops.append(op)
+        return op.outputs
+
+    def _control(
+        self, name: str, eqn: Any, inputs: list[Value], site: Site, ops: list[Op], regions: list[Block], **params: Any
+    ) -> list[Value]:
+        effectful = any(op.effectful for region in regions for op in region.ops)
+        ops.append(Op(name, inputs, [_value(var.aval) for var in eqn.outvars], params, site, None, regions, effectful))
+        return ops[-1].outputs
+
+    def _scan(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
+        consts, carry = compat.scan_arity(eqn.params)
+        body = self.block(eqn.params["jaxpr"], site, inputs[:consts])
+        options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
+        return self._control(SCAN, eqn, inputs, site, ops, [body], consts=consts, carry=carry, **options)
+
+    def _while(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
+        test, body = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+        if eqn.params["cond_jaxpr"].out_avals[0].shape:
+            return self._inline(_with_scalar_test(eqn), inputs, site, ops)
+        regions = [
+            self.block(eqn.params["cond_jaxpr"], site, inputs[:test]),
+            self.block(eqn.params["body_jaxpr"], site, inputs[test : test + body]),
+        ]
+        return self._control(WHILE, eqn, inputs, site, ops, regions, test_consts=test, body_consts=body)
+
+    def _cond(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
+        regions = [self.block(branch, site, inputs[1:]) for branch in eqn.params["branches"]]
+        return self._control(COND, eqn, inputs, site, ops, regions, platforms=eqn.params.get("branches_platforms"))
+
+    def _checkpoint(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
+        if not eqn.params["differentiated"]:
+            return self._inline(eqn.params["jaxpr"], inputs, site, ops)
+        region = self.block(eqn.params["jaxpr"], site, inputs)
+        return self._control(CHECKPOINT, eqn, inputs, site, ops, [region], barrier=np.any(eqn.params["prevent_cse"]))
+
+    def _barrier(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
+        params = [value.like() for value in inputs]
+        return self._control(CHECKPOINT, eqn, inputs, site, ops, [Block(params, [], list(params))], barrier=True)
+
+    def _linear_solve(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
+        lengths = eqn.params["const_lengths"]
+        start = lengths.matvec + lengths.vecmat
+        operands = inputs[start : start + lengths.solve] + inputs[sum(lengths) :]
+        return self._inline(eqn.params["jaxprs"].solve, operands, site, ops)
+
+    def _constraint(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
+        params, outputs = eqn.params, list(inputs)
+        for i, sharding in enumerate(params.get("devices") or [params.get("sharding") or params.get("dst_sharding")]):
+            if isinstance(sharding, jax.NamedSharding) and sharding.mesh.axis_names and not self._in_kernel:
+                role = Role.COTANGENT if site.phase == "backward" else Role.CONSTRAINT
+                annotation = Annotation(parse_spec(sharding, f"{eqn.primitive.name} at {site.line}"), role, site.line)
+                outputs[i] = inputs[i].like()
+                ops.append(Op(ANNOTATION, [inputs[i]], [outputs[i]], {"annotation": annotation}, site, annotation_p))
+        return outputs
+
+    def _kernel(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
+        if self._in_kernel:
+            raise ShardingError(f"shard_map at {site.line} is inside another; merge them into one over all their axes.")
+        self._in_kernel = True
+        body = self.block(eqn.params["jaxpr"], site)
+        self._in_kernel = False
+        mesh, subject = as_mesh(eqn.params["mesh"]), f"shard_map at {site.line}"
+        specs = (*eqn.params["in_specs"], *eqn.params["out_specs"])
+        annotations = [Annotation(parse_spec(spec, subject, mesh), Role.KERNEL, site.line) for spec in specs]
+        outputs = self._control(KERNEL, eqn, inputs, site, ops, [], body=body, annotations=annotations, mesh=mesh)
+        ops[-1].effectful = any("callback" in op.name or "debug" in op.name for op in body.walk() if op.effectful)
+        return outputs
+
+
+def _converted(fill: Any, dtype: Any) -> Any:
+    if fill is None or isinstance(fill, complex) or not math.isfinite(fill):
+        return None
+    with np.errstate(all="ignore"):
+        return np.asarray(fill).astype(dtype).item()
+
+
+def _with_scalar_test(eqn: Any) -> Any:
+    """A `while` under `vmap` tests each row. This one runs until all are done, and holds the finished rows."""
+    test, body = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+
+    def loop(*args: Any) -> Any:
+        def running(carry: Any) -> Any:
+            return jaxpr_as_fun(eqn.params["cond_jaxpr"])(*args[:test], *carry)[0]
+
+        def advance(carry: Any) -> Any:
+            rows, updated = running(carry), jaxpr_as_fun(eqn.params["body_jaxpr"])(*args[test : test + body], *carry)
+            masks = [lax.broadcast_in_dim(rows, old.shape, range(rows.ndim)) for old in carry]
+            return list(map(lax.select, masks, updated, carry))
+
+        return lax.while_loop(lambda carry: jnp.any(running(carry)), advance, list(args[test + body :]))
+
+    avals = [atom.aval for atom in eqn.invars]
+    return jax.make_jaxpr(loop)(*(jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals))

@@ -1,0 +1,93 @@
+"""The graph's types."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from meshpar.graph.site import Site
+from meshpar.layout.layout import Choice, Placement
+
+ANNOTATION = "shard_tensor"
+SCAN, WHILE, COND, CHECKPOINT, KERNEL = "scan", "while", "cond", "checkpoint", "shard_map"
+PIPELINE = "pipeline"
+
+
+class Value:
+    """A tensor, with its global shape."""
+
+    __slots__ = ("constant", "dtype", "fill", "in_time", "nbytes", "producer", "shape")
+
+    def __init__(self, shape: Sequence[int], dtype: Any, constant: Any = None) -> None:
+        self.shape, self.dtype = tuple(shape), dtype
+        self.nbytes: int = math.prod(self.shape) * getattr(dtype, "itemsize", 0)
+        self.constant = constant
+        self.producer: Op | None = None
+        self.in_time: Placement = None
+        """In a microbatch loop: the dimension that is cut, or the reduction that is accumulating."""
+        self.fill: Any = None
+        """The number in every element, where that is known."""
+        if constant is not None and not self.shape and not isinstance(constant, jax.core.Tracer):
+            self.fill = np.asarray(constant).item() if isinstance(dtype, np.dtype) and self.nbytes else None
+
+    def like(self, shape: Sequence[int] | None = None) -> Value:
+        return Value(self.shape if shape is None else shape, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """A JAX primitive; or, with no primitive, control flow or an op that simplification made."""
+
+    name: str
+    inputs: list[Value]
+    outputs: list[Value]
+    params: dict[str, Any]
+    site: Site
+    primitive: Any = None
+    regions: list[Block] = field(default_factory=list)
+    effectful: bool = False
+    partitionable: bool | None = None
+    """For a random op, the `jax_threefry_partitionable` that it was traced under."""
+    in_time: Choice = None
+    """How the op runs along the microbatch axis."""
+
+    def __post_init__(self) -> None:
+        for value in self.outputs:
+            value.producer = self
+
+    def bind(self, *operands: Any, **changes: Any) -> list[Any]:
+        """Applies the primitive, with some parameters changed."""
+        params = self.primitive.get_bind_params({**self.params, **changes})
+        if self.partitionable is None:
+            result = self.primitive.bind(*operands, **params)
+        else:
+            with jax.threefry_partitionable(self.partitionable):
+                result = self.primitive.bind(*operands, **params)
+        return list(result) if self.primitive.multiple_results else [result]
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.site.line}"
+
+
+@dataclass(eq=False)
+class Block:
+    """Ops in order. They read only the block's parameters, each other, and constants."""
+
+    params: list[Value]
+    ops: list[Op]
+    results: list[Value]
+
+    def walk(self) -> Iterator[Op]:
+        """Every op, those of regions included."""
+        for op in self.ops:
+            yield op
+            for region in op.regions:
+                yield from region.walk()

@@ -1,0 +1,116 @@
+"""Removes repeated and unused work, as XLA will, so that the plan counts only what runs."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from meshpar.graph.indexing import batch_row_indices
+from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, WHILE, Block, Op, Value
+from meshpar.graph.ports import OUTSIDE, End, ports
+from meshpar.graph.shifts import fuse_shifts
+
+# One copy of these would tie together dimensions that only happen to have the same size.
+_NEVER_SHARED = {"broadcast_in_dim", "iota", ANNOTATION}
+
+
+def simplify(block: Block) -> None:
+    _rewrite(block)
+    prune(block)
+
+
+def _rewrite(block: Block) -> None:
+    for op in block.ops:
+        for region in op.regions:
+            _rewrite(region)
+    _share(block)
+    block.ops = [new for op in block.ops for new in batch_row_indices(op) or [fuse_shifts(op) or op]]
+
+
+def _share(block: Block) -> None:
+    """Value numbering. Ops that read no argument get numbers, but each keeps its own copy."""
+    numbers: dict[Value, Hashable] = {}
+    first: dict[Hashable, Op] = {}
+    same: dict[Value, Value] = {}
+    variable, kept = set(block.params), []
+    for op in block.ops:
+        op.inputs = [same.get(value, value) for value in op.inputs]
+        earlier = op
+        if op.primitive is not None and not op.effectful:
+            operands = [numbers.get(v, v) if v.fill is None else (repr(v.fill), v.shape, v.dtype) for v in op.inputs]
+            try:
+                earlier = first.setdefault((op.primitive, op.site.labels, *operands, *op.params.items()), op)
+            except TypeError:  # a parameter that cannot be hashed
+                earlier = op
+        if not variable.isdisjoint(op.inputs):
+            variable.update(op.outputs)
+            if earlier is not op and op.name not in _NEVER_SHARED:
+                same.update(zip(op.outputs, earlier.outputs))
+                continue
+        if earlier is not op:
+            numbers.update(zip(op.outputs, earlier.outputs))
+        kept.append(op)
+    block.ops, block.results = kept, [same.get(value, value) for value in block.results]
+
+
+def prune(block: Block) -> None:
+    """Drops what no result, effect or name depends on, in regions too."""
+    live, kept = set(block.results), []
+    for op in reversed(block.ops):
+        if _is_needed(op, live):
+            if op.regions:
+                _narrow(op, [value in live for value in op.outputs])
+            live.update(op.inputs)
+            kept.append(op)
+    block.ops = kept[::-1]
+
+
+def _is_needed(op: Op, live: set[Value]) -> bool:
+    if op.effectful or not live.isdisjoint(op.outputs):
+        return True
+    return op.name == ANNOTATION and (op.params["annotation"].name is not None or op.inputs[0].producer is None)
+
+
+def _used_ends(op: Op, wanted: Sequence[bool]) -> tuple[set[End], set[End]]:
+    """The reads and the writes of the ports that `wanted` results depend on."""
+    used, every = {End(OUTSIDE, i) for i, want in enumerate(wanted) if want}, ports(op)
+    while True:
+        active = [port for port in every if not port.writes or not used.isdisjoint(port.writes)]
+        reads = {end for port in active for end in port.reads}
+        found = set()
+        for r, region in enumerate(op.regions):
+            needed = _needed_params(region, [End(r, i) in reads for i in range(len(region.results))])
+            found |= {End(r, i) for i, need in enumerate(needed) if need}
+        if found <= used:
+            return reads, {end for port in active for end in port.writes}
+        used |= found
+
+
+def _needed_params(block: Block, wanted: Sequence[bool]) -> list[bool]:
+    live = {value for value, want in zip(block.results, wanted) if want}
+    for op in reversed(block.ops):
+        if not _is_needed(op, live):
+            continue
+        if op.regions:
+            reads, _ = _used_ends(op, [value in live for value in op.outputs])
+            live.update(value for i, value in enumerate(op.inputs) if (OUTSIDE, i) in reads)
+        else:
+            live.update(op.inputs)
+    return [param in live for param in block.params]
+
+
+def _narrow(op: Op, wanted: Sequence[bool]) -> None:
+    if op.name not in (SCAN, WHILE, COND, CHECKPOINT):
+        return
+    reads, writes = _used_ends(op, wanted)
+
+    def keep(values: list[Value], region: int, ends: set[End]) -> list[Value]:
+        return [value for i, value in enumerate(values) if (region, i) in ends]
+
+    start, counts = 0, {SCAN: ("consts", "carry"), WHILE: ("test_consts", "body_consts")}.get(op.name, ())
+    params: dict[str, Any] = dict(op.params)
+    for name in counts:
+        params[name] = sum((OUTSIDE, start + i) in reads for i in range(op.params[name]))
+        start += op.params[name]
+    op.params, op.inputs, op.outputs = params, keep(op.inputs, OUTSIDE, reads), keep(op.outputs, OUTSIDE, writes)
+    for r, region in enumerate(op.regions):
+        region.params, region.results = keep(region.params, r, writes), keep(region.results, r, reads)
+        prune(region)

@@ -1,0 +1,62 @@
+"""Where an op came from: the user's line, the pass, and the scopes around it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Literal, TypeVar
+
+from meshpar import compat
+from meshpar.annotate.scopes import Label
+from meshpar.source import UNKNOWN, Line, first_user_line
+
+T = TypeVar("T")
+Phase = Literal["forward", "backward", "update"]
+
+
+class Site:
+    """JAX's source info for one equation, under that of the call around it. Lines are looked up on demand."""
+
+    def __init__(self, info: Any, parent: Site | None, after_backward: bool = False) -> None:
+        self.info, self.parent = info, parent
+        self.labels: tuple[Any, ...] = parent.labels if parent else ()
+        self._transforms: tuple[str, ...] = parent._transforms if parent else ()
+        for entry in info.name_stack.stack if info else ():
+            if isinstance(entry.name, Label):
+                self.labels += (entry.name.meaning,)
+            elif type(entry).__name__ == "Transform":
+                self._transforms += (entry.name,)
+        self.phase: Phase = (
+            "backward"
+            if "transpose" in self._transforms
+            else "update"
+            if after_backward and "jvp" not in self._transforms
+            else "forward"
+        )
+
+    def innermost(self, kind: type[T]) -> T | None:
+        return next((label for label in reversed(self.labels) if isinstance(label, kind)), None)
+
+    @functools.cached_property
+    def origin(self) -> Site:
+        """The innermost site, from this one outwards, that has a frame of the user's code."""
+        if self.parent is None or self._own_line:
+            return self
+        return self.parent.origin
+
+    @functools.cached_property
+    def name_stack(self) -> Any:
+        """JAX's scopes around the op, from the outside of the step."""
+        own = self.info.name_stack if self.info else None
+        outer = self.parent.name_stack if self.parent else None
+        return outer + own if outer is not None and own is not None else own or outer
+
+    @property
+    def line(self) -> Line:
+        return self.origin._own_line or UNKNOWN
+
+    @functools.cached_property
+    def _own_line(self) -> Line | None:
+        return first_user_line(compat.traceback_lines(self.info.traceback)) if self.info else None
+
+
+NOWHERE = Site(None, None)

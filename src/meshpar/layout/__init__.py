@@ -1,0 +1,1 @@
+"""Where the pieces of a tensor lie on a mesh, and what it costs to move them."""

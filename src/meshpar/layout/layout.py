@@ -1,0 +1,90 @@
+"""A layout says, for each axis of a grid, how a tensor lies along it.
+
+An axis replicates the tensor (`None`), holds a pending reduction of it (`"sum"`, `"max"`, `"min"`) or
+splits it. A split may sit anywhere in a dimension. On 8 elements and an axis of 2:
+
+    Split(dim, outer=1)    0 0 0 0 1 1 1 1
+    Split(dim, outer=2)    0 0 1 1 0 0 1 1    the sequence axis of a flattened [2, 4]
+"""
+
+import functools
+import math
+from collections.abc import Container, Iterable
+from typing import Literal, NamedTuple
+
+from meshpar.layout.grid import Axes, Grid
+
+
+class Split(NamedTuple):
+    """The dimension is read as `[outer, size of the axis, the rest]`, and the axis indexes the middle."""
+
+    dim: int
+    outer: int = 1
+
+
+Reduction = Literal["sum", "max", "min"]
+Placement = Split | Reduction | None
+Layout = tuple[Placement, ...]
+Choice = tuple[int, int] | Reduction | None
+"""What an op does along one axis: split a (factor, outer) of its rule, pass a reduction on, or repeat."""
+Shape = tuple[int, ...]
+Sizes = tuple[int, ...]
+
+
+def with_placements(layout: Layout, changes: Iterable[tuple[int, Placement]]) -> Layout:
+    changed = list(layout)
+    for axis, placement in changes:
+        changed[axis] = placement
+    return tuple(changed)
+
+
+def splits(layout: Layout) -> list[tuple[Split, int]]:
+    """Each split with its axis, by dimension and major first."""
+    return sorted((placement, axis) for axis, placement in enumerate(layout) if isinstance(placement, Split))
+
+
+def axes_on(layout: Layout, dim: int) -> Axes:
+    return tuple(axis for split, axis in splits(layout) if split.dim == dim)
+
+
+def pending_axes(layout: Layout) -> Axes:
+    return tuple(axis for axis, placement in enumerate(layout) if isinstance(placement, str))
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def piece_count(layout: Layout, sizes: Sizes) -> int:
+    return math.prod(size for size, placement in zip(sizes, layout) if isinstance(placement, Split))
+
+
+def local_shape(shape: Shape, layout: Layout, sizes: Sizes) -> Shape:
+    local = list(shape)
+    for size, placement in zip(sizes, layout):
+        if isinstance(placement, Split):
+            local[placement.dim] //= size
+    return tuple(local)
+
+
+def nests(placed: Iterable[tuple[Split, int]], sizes: Sizes) -> bool:
+    """Whether these splits, each with its axis, use separate digits of their dimensions."""
+    ends: dict[int, int] = {}
+    for (dim, outer), axis in sorted(placed):
+        if outer % ends.get(dim, 1):
+            return False
+        ends[dim] = outer * sizes[axis]
+    return True
+
+
+def is_contiguous(layout: Layout, sizes: Sizes, dims: Container[int] | None = None) -> bool:
+    """Whether each device holds one unbroken block of `dims` (by default all), as a `PartitionSpec` would give."""
+    ends: dict[int, int] = {}
+    for (dim, outer), axis in splits(layout):
+        if outer != ends.get(dim, 1) and (dims is None or dim in dims):
+            return False
+        ends[dim] = outer * sizes[axis]
+    return True
+
+
+def is_expressible(layout: Layout, grid: Grid) -> bool:
+    """Whether each mesh axis is used whole or not at all, so that a spec on the user's mesh can say it."""
+    dims = {split.dim for split, _ in splits(layout)}
+    return all(name in grid.spans for dim in dims for name in grid.describe(axes_on(layout, dim)))

@@ -1,0 +1,138 @@
+"""Shard specs: every form that a user may write, read into one."""
+
+from __future__ import annotations
+
+import difflib
+import enum
+import math
+import numbers
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jax.sharding import NamedSharding, PartitionSpec
+
+from meshpar.errors import ShardingError
+from meshpar.mesh import ProcessMesh, as_mesh
+
+
+class Open(enum.Enum):
+    ANY = "ANY"
+
+    def __repr__(self) -> str:
+        return "ANY"
+
+
+ANY = Open.ANY
+"""In a spec: leave this dimension to completion."""
+
+Entry = tuple[str | int, ...] | Open
+
+
+@dataclass(frozen=True)
+class Spec:
+    entries: tuple[Entry, ...]
+    rest: Entry | None = None
+    """The entry of each further dimension; None if there may be none."""
+    mesh: ProcessMesh | None = None
+
+    def fits(self, rank: int) -> bool:
+        return len(self.entries) == rank or (len(self.entries) < rank and self.rest is not None)
+
+    def for_shape(self, shape: tuple[int, ...], subject: str) -> Spec:
+        """With one entry a dimension."""
+        if not self.fits(len(shape)):
+            fix = "give one entry a dimension" + (", or end it with `...`" if len(self.entries) < len(shape) else "")
+            raise ShardingError(
+                f"{subject}: spec {self} is for rank {len(self.entries)}, but the shape {shape} has rank "
+                f"{len(shape)}; {fix}."
+            )
+        rest = () if self.rest is None else (self.rest,) * (len(shape) - len(self.entries))
+        return replace(self, entries=self.entries + rest, rest=None)
+
+    def on_mesh(self, mesh: ProcessMesh, shape: tuple[int, ...], subject: str) -> Spec:
+        """Checked against `shape` and its own mesh, or else `mesh`, with every axis as a name."""
+        spec, mesh = self.for_shape(shape, subject), self.mesh or mesh
+        entries = tuple(e if e is ANY else tuple(axis_name(a, mesh, subject) for a in e) for e in spec.entries)
+        sizes, used = dict(zip(mesh.dim_names, mesh.shape)), set()
+        for dim, names in enumerate(() if e is ANY else e for e in entries):
+            for name in names:
+                if name in used:
+                    raise ShardingError(
+                        f"{subject}: spec {self} uses axis {name!r} twice; an axis can split only one dimension, "
+                        "so replace one use with None."
+                    )
+                used.add(name)
+            ways = math.prod(sizes[name] for name in names)
+            if shape[dim] % ways:
+                raise ShardingError(
+                    f"{subject}: dimension {dim} of shape {shape} has size {shape[dim]}, which "
+                    f"{' x '.join(f'{name}={sizes[name]}' for name in names)} does not divide; pad it to "
+                    f"{-(-shape[dim] // ways) * ways}, the next multiple of {ways}, or split another dimension."
+                )
+        return Spec(entries, None, mesh)
+
+    def names(self, dim: int) -> tuple[str, ...]:
+        """The axes on `dim` of a spec from `on_mesh`."""
+        entry = self.entries[dim]
+        return () if entry is ANY else tuple(map(str, entry))
+
+    def __str__(self) -> str:
+        shown = [repr(e if e is ANY or len(e) > 1 else e[0] if e else None) for e in self.entries]
+        return f"[{', '.join(shown + ['...'] * (self.rest is ANY))}]"
+
+
+def is_spec(value: object) -> bool:
+    return isinstance(value, list | PartitionSpec | NamedSharding)
+
+
+def parse_spec(value: Any, subject: str, mesh: ProcessMesh | None = None) -> Spec:
+    if isinstance(value, NamedSharding):
+        return parse_spec(value.spec, subject, as_mesh(value.mesh))
+    rest: Entry | None
+    if isinstance(value, PartitionSpec):
+        given, rest = [ANY if e is PartitionSpec.UNCONSTRAINED else e for e in value], ()
+    elif isinstance(value, list):
+        given, rest = (value[:-1], ANY) if value and value[-1] is ... else (value, None)
+    else:
+        example = list(value) if isinstance(value, tuple) else [value if isinstance(value, str) else "dp", None]
+        raise ShardingError(
+            f"{subject}: {value!r} is not a spec; write a list with one entry a dimension, such as {example}, "
+            "or a PartitionSpec."
+        )
+    return Spec(tuple(_parse_entry(entry, value, subject) for entry in given), rest, mesh)
+
+
+def _parse_entry(entry: Any, spec: Any, subject: str) -> Entry:
+    if entry is ANY:
+        return ANY
+    if entry is None or (_is_index(entry) and entry == -1):
+        return ()
+    axes = entry if isinstance(entry, tuple) else (entry,)
+    if all(isinstance(axis, str) or _is_index(axis) for axis in axes):
+        return tuple(axis if isinstance(axis, str) else int(axis) for axis in axes)
+    fix = (
+        "`...` may only come last"
+        if entry is ...
+        else "an entry is an axis name or index, a tuple of them, None or mp.ANY"
+    )
+    raise ShardingError(f"{subject}: spec {spec!r} has the entry {entry!r}; {fix}.")
+
+
+def _is_index(entry: object) -> bool:
+    return isinstance(entry, numbers.Integral) and not isinstance(entry, bool)
+
+
+def axis_name(axis: str | int, mesh: ProcessMesh, subject: str) -> str:
+    names = mesh.dim_names
+    if isinstance(axis, int):
+        if not 0 <= axis < len(names):
+            raise ShardingError(
+                f"{subject}: the mesh has no axis {axis}; its axes {list(names)} are numbered 0 to {len(names) - 1}, "
+                "and -1 means not split."
+            )
+        return names[axis]
+    if axis not in names:
+        close = difflib.get_close_matches(axis, names, n=1)
+        fix = f"did you mean {close[0]!r}?" if close else "use one of them, or add the axis to the mesh."
+        raise ShardingError(f"{subject}: the mesh has no axis {axis!r}, only {list(names)}; {fix}")
+    return axis

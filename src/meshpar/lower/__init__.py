@@ -1,0 +1,1 @@
+"""Emits a program as one fully manual `shard_map` with explicit collectives."""

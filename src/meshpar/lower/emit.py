@@ -1,0 +1,52 @@
+"""What each device runs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax import lax
+
+from meshpar.graph.evaluate import apply, at_site, constant, run_control
+from meshpar.graph.ir import KERNEL
+from meshpar.layout.route import DEFER
+from meshpar.planner.program import Copy, Move, Program, Run
+from meshpar.rules import Local
+from meshpar.spmd.device import Device
+from meshpar.spmd.kernel import run_kernel
+from meshpar.spmd.reshard import take_step
+
+
+def run_program(program: Program, args: Sequence[Any], device: Device) -> list[Any]:
+    env: dict[Copy, Any] = dict(zip(program.params, args, strict=True))
+
+    def read(copy: Copy) -> Any:
+        return env[copy] if copy in env else constant(copy.value)
+
+    for step in program.steps:
+        if isinstance(step, Move):
+            with at_site(step.site):
+                env[step.target] = _move(step, read, device)
+        else:
+            with at_site(step.op.site):
+                env.update(zip(step.results, run_op(step, list(map(read, step.operands)), device), strict=True))
+    return list(map(read, program.results))
+
+
+def _move(move: Move, read: Callable[[Copy], Any], device: Device) -> Any:
+    x, step = read(move.source), move.step
+    if move.after is not None:
+        x, _ = lax.optimization_barrier((x, read(move.after)))
+    if step.kind == DEFER and move.source.value.fill == 0 and step.layout[step.axes[0]] == "sum":
+        return x
+    return take_step(device, x, move.source.layout, step)
+
+
+def run_op(run: Run, operands: list[Any], device: Device) -> Sequence[Any]:
+    op = run.op
+    if op.name == KERNEL:
+        return run_kernel(op, operands, device)
+    if run.rule is None or run.option is None:
+        regions = [lambda args, region=region: run_program(region, args, device) for region in run.regions]
+        return run_control(op, operands, regions)
+    if run.rule.local is None or not (run.rule.once or any(isinstance(c, tuple) for c in run.option.choices)):
+        return apply(op, operands)
+    return run.rule.local(Local(op, run.option.reads, run.option.writes, device), *operands)

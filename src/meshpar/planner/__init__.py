@@ -1,0 +1,1 @@
+"""Completes the annotations: propagation finds the options, cost chooses among them."""

@@ -1,0 +1,133 @@
+"""Prices the options, in bytes.
+
+    minimise    sum over nodes    own[node][its option]
+              + sum over values   reshard[the layout written][the layout read]
+
+A value with several readers gets one more variable, its *home* layout. It moves there once, and each
+reader starts from there, so that they share a reshard.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshpar.graph.ir import Value
+from meshpar.layout.grid import Grid
+from meshpar.layout.layout import Layout, Split, nests, piece_count, splits, with_placements
+from meshpar.layout.route import Route, route
+from meshpar.planner.network import Network, Node
+from meshpar.planner.options import Menu
+from meshpar.planner.problem import Problem
+
+LAUNCH = 1024.0
+"""What starting a collective is worth."""
+LOCAL_BYTE = 0.002
+"""What a byte written on the device is worth."""
+HELD_BYTE = 4.0
+"""What a byte is worth in a weight that would be held gathered throughout a loop: more than gathering it again."""
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """A tensor's layout under each option of a variable."""
+
+    distinct: tuple[Layout, ...]
+    index: np.ndarray
+
+
+class Costs:
+    """Variable i of `problem` is node i; the homes follow."""
+
+    def __init__(self, network: Network, menus: dict[Node, Menu], grid: Grid, keep_split: set[Node]) -> None:
+        self._network, self._menus, self.grid = network, menus, grid
+        self._columns: dict[Hashable, Column] = {}
+        self._arrays: dict[Hashable, np.ndarray] = {}
+        self.problem = Problem([self._own(node, node in keep_split) for node in network.nodes])
+        self.layouts = [[option.choices for option in menus[node].options] for node in network.nodes]
+        """For each variable and option, what it does along each axis."""
+        self.homes: dict[Value, int] = {}
+        number = {node: i for i, node in enumerate(network.nodes)}
+        for value, readers in network.readers.items():
+            writer, result = network.writer[value]
+            source, written = number[writer], self._column(menus[writer], True, result)
+            wanted = list(dict.fromkeys((number[node], self._column(menus[node], False, i)) for node, i in readers))
+            if len(wanted) > 1 and value.nbytes:
+                home = self._home(written, [column for _, column in wanted], value)
+                if len(home.distinct) > 1:
+                    self.homes[value] = self.problem.add_variable(self._zeros(len(home.distinct)))
+                    self.layouts.append(list(home.distinct))
+                    self.problem.add_edge(source, self.homes[value], self._matrix(written, home, value))
+                    source, written = self.homes[value], home
+            for target, column in wanted:
+                self.problem.add_edge(source, target, self._matrix(written, column, value))
+
+    def route(self, value: Value, source: Layout, target: Layout) -> Route:
+        may_permute = not (self.grid.stages and value in self._network.staged)
+        return route(source, target, value.shape, self.grid.sizes, may_permute)
+
+    def reshard(self, value: Value, source: Layout, target: Layout) -> float:
+        way = self.route(value, source, target)
+        return way.sent * value.nbytes + way.launches * LAUNCH
+
+    def _zeros(self, count: int) -> np.ndarray:
+        return self._arrays.setdefault(count, np.zeros(count))
+
+    def _own(self, node: Node, keep_split: bool) -> np.ndarray:
+        menu, grid = self._menus[node], self.grid
+        key = (menu, node.weight, keep_split, *(value.nbytes for value in node.writes or node.reads))
+        if key not in self._arrays:
+            costs = []
+            for option in menu.options:
+                tensors = zip(node.writes, option.writes) if node.writes else zip(node.reads, option.reads)
+                cost = LOCAL_BYTE * sum(value.nbytes / piece_count(layout, grid.sizes) for value, layout in tensors)
+                cost += sum(transfer.count * (transfer.bytes_sent + LAUNCH) for transfer in option.transfers)
+                if keep_split:
+                    held = option.writes[0] if node.crosses_loop else option.reads[0]
+                    turns = self._network.weight[node.writes[0]] if node.crosses_loop else 1
+                    cost += HELD_BYTE * turns * node.reads[0].nbytes / piece_count(held, grid.sizes)
+                if node.crosses_loop:
+                    cost += self._delivery(node, option.reads + option.writes)
+                costs.append(cost * node.weight)
+            self._arrays[key] = np.array(costs)
+        return self._arrays[key]
+
+    def _delivery(self, node: Node, layouts: Sequence[Layout]) -> float:
+        """A weight that is split over the stages' ranks reaches its stage in an all-to-all that all stages share."""
+        grid = self.grid
+        spread = [layout for layout in layouts if any(isinstance(layout[axis], Split) for axis in grid.stages)]
+        return node.reads[0].nbytes / piece_count(spread[0], grid.sizes) / 2 if spread else 0.0
+
+    def _intern(self, layouts: tuple[Layout, ...]) -> Column:
+        if layouts not in self._columns:
+            numbers = {layout: i for i, layout in enumerate(dict.fromkeys(layouts))}
+            self._columns[layouts] = Column(tuple(numbers), np.array([numbers[layout] for layout in layouts]))
+        return self._columns[layouts]
+
+    def _column(self, menu: Menu, written: bool, i: int) -> Column:
+        column = self._columns.get((menu, written, i))
+        if column is None:
+            layouts = tuple((option.writes if written else option.reads)[i] for option in menu.options)
+            column = self._columns[menu, written, i] = self._intern(layouts)
+        return column
+
+    def _home(self, written: Column, wanted: list[Column], value: Value) -> Column:
+        key = (written, *dict.fromkeys(wanted))
+        if key not in self._columns:
+            layouts, grid = [layout for column in key for layout in column.distinct], self.grid
+            if grid.time is not None:  # a value can be cut into microbatches, but never joined again
+                layouts = [with_placements(layout, [(grid.time, written.distinct[0][grid.time])]) for layout in layouts]
+                layouts = [layout for layout in layouts if nests(splits(layout), grid.sizes)]
+            self._columns[key] = self._intern(tuple(dict.fromkeys(layouts)))
+        return self._columns[key]
+
+    def _matrix(self, source: Column, target: Column, value: Value) -> np.ndarray:
+        weight = self._network.weight[value]
+        key = (source, target, value.shape, value.nbytes, weight, value in self._network.staged)
+        matrix = self._arrays.get(key)
+        if matrix is None:
+            costs = np.array([[self.reshard(value, a, b) for b in target.distinct] for a in source.distinct])
+            matrix = self._arrays[key] = weight * costs[np.ix_(source.index, target.index)]
+        return matrix

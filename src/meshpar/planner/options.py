@@ -1,0 +1,165 @@
+"""The ways in which a node may run. Each makes one choice an axis, and fixes the layouts that it reads and writes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+
+from meshpar.graph.ir import KERNEL, Value
+from meshpar.graph.ports import OUTSIDE
+from meshpar.layout.grid import Grid
+from meshpar.layout.layout import (
+    Choice,
+    Layout,
+    Placement,
+    Split,
+    is_contiguous,
+    is_expressible,
+    local_shape,
+    nests,
+    with_placements,
+)
+from meshpar.layout.traffic import Transfer
+from meshpar.planner.demands import demand_of
+from meshpar.planner.network import Kind, Node
+from meshpar.rules import Local, Rule, Unsupported
+from meshpar.spmd.count import transfers_in, transfers_of_kernel
+from meshpar.spmd.device import Device
+
+Choices = tuple[tuple[Choice, ...], ...]
+"""For each axis, what a node may do along it."""
+
+
+class Option(NamedTuple):
+    choices: tuple[Choice, ...]
+    reads: tuple[Layout, ...]
+    writes: tuple[Layout, ...]
+    transfers: tuple[Transfer, ...] = ()
+    """Of the op itself: halos and the like."""
+
+
+@dataclass(frozen=True, eq=False)
+class Menu:
+    options: tuple[Option, ...]
+
+
+class Menus:
+    """Nodes that are alike share a `Menu`."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+        self._known: dict[Hashable, Menu] = {}
+
+    def of(self, node: Node, choices: Choices, pinned: tuple[tuple[int, Menu], ...]) -> Menu:
+        """`pinned` has the operands that must be read just as an annotation's menu writes them."""
+        if node.op is not None and node.op.name == KERNEL:
+            return Menu((self._kernel(node),))
+        crossing = node.port and node.crosses_loop and (node.port.reads[0].region == OUTSIDE, node.port.chunks)
+        key = (node.rule, node.kind, node.in_stage, crossing, choices, pinned, *(v.dtype for v in node.writes[:1]))
+        if key not in self._known:
+            self._known[key] = Menu(tuple(self._options(node, choices, pinned)))
+        return self._known[key]
+
+    def _options(self, node: Node, choices: Choices, pinned: Sequence[tuple[int, Menu]]) -> list[Option]:
+        grid = self._grid
+        options = list(self._valid(node, choices))
+        if not options:  # what is demanded clashes with the microbatch axis; annotations never change meaning
+            loose = tuple(along if axis == grid.time else (None, *along) for axis, along in enumerate(choices))
+            options = list(self._valid(node, loose))
+        if node.kind in (Kind.ARGUMENT, Kind.RESULT):
+            options = [o for o in options if is_contiguous((o.writes or o.reads)[0], grid.sizes)]
+            options = [o for o in options if is_expressible((o.writes or o.reads)[0], grid)] or options
+        for operand, menu in pinned:
+            allowed = {option.writes[0] for option in menu.options}
+            options = [option for option in options if option.reads[operand] in allowed] or options
+        if node.rule.flops:  # otherwise the cheapest small plan replicates everything
+            ways = [grid.size(a for a, choice in enumerate(option.choices) if choice) for option in options]
+            options = [option for option, count in zip(options, ways) if count == max(ways)]
+        return options
+
+    def _valid(self, node: Node, choices: Choices) -> Iterator[Option]:
+        grid, rule = self._grid, node.rule
+        for chosen in itertools.product(*choices):
+            placed = [(Split(*choice), axis) for axis, choice in enumerate(chosen) if isinstance(choice, tuple)]
+            if not nests(placed, grid.sizes):
+                continue
+            reads, writes = layouts_of(rule, chosen)
+            if any(len({p for p in layout if isinstance(p, str)}) > 1 for layout in writes):
+                continue
+            if rule.once:
+                writes = tuple(with_placements(w, [(axis, "sum") for axis in grid.devices]) for w in writes)
+            option = Option(chosen, reads, writes)
+            if node.crosses_loop:
+                yield self._across_loop(node, option)
+            elif not any(split.dim in rule.exchanged for split, _ in placed):
+                yield option
+            elif is_contiguous(
+                tuple(Split(*c) if isinstance(c, tuple) else None for c in chosen), grid.sizes, rule.exchanged
+            ):
+                try:
+                    yield option._replace(transfers=self._exchanges(node, option))
+                except Unsupported:
+                    continue
+
+    def _exchanges(self, node: Node, option: Option) -> tuple[Transfer, ...]:
+        """Traces the local form, so that its cost is what it does."""
+        grid, form = self._grid, node.rule.local
+        if node.op is None or form is None:
+            return ()
+        local = Local(node.op, option.reads, option.writes, Device(grid, 0, node.in_stage and bool(grid.stages)))
+        pieces = [_piece(value, layout, grid) for value, layout in zip(node.reads, option.reads)]
+        return transfers_in(lambda *operands: form(local, *operands), pieces, grid)
+
+    def _across_loop(self, node: Node, option: Option) -> Option:
+        """Outside there is no microbatch; inside, a value is on its stage's ranks alone."""
+        grid, port = self._grid, node.port
+        enters = port is not None and port.reads[0].region == OUTSIDE
+        (outside,), inside = (option.reads, option.writes) if enters else (option.writes, option.reads)
+        changes: list[tuple[int, Placement]] = [] if grid.time is None else [(grid.time, None)]
+        for axis in grid.stages:
+            if port is not None and port.chunks:
+                changes.append((axis, Split(0, port.chunks)))
+            elif not enters and outside[axis] is None:
+                changes.append((axis, next((p for p in outside[:-1] if isinstance(p, str)), "sum")))
+        outside = with_placements(outside, changes)
+        inside = tuple(with_placements(layout, [(axis, None) for axis in grid.stages]) for layout in inside)
+        return (
+            option._replace(reads=(outside,), writes=inside)
+            if enters
+            else option._replace(reads=inside, writes=(outside,))
+        )
+
+    def _kernel(self, node: Node) -> Option:
+        grid = self._grid
+        layouts = tuple(with_placements(grid.whole, demand_of(*said, grid).splits) for said in node.said)
+        transfers = transfers_of_kernel(node.op, grid) if node.op else ()
+        return Option(grid.whole, layouts[: len(node.reads)], layouts[len(node.reads) :], transfers)
+
+
+def _piece(value: Value, layout: Layout, grid: Grid) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(local_shape(value.shape, layout, grid.sizes), value.dtype)
+
+
+def _read(rule: Rule, operand: int, chosen: Sequence[Choice]) -> Layout:
+    def placement(choice: Choice) -> Placement:
+        if not isinstance(choice, tuple):
+            return choice if operand in rule.linear else None
+        is_added = operand in rule.addends and choice[0] in rule.reduced
+        return "sum" if is_added else rule.split_of(rule.operands[operand], *choice)
+
+    return tuple(map(placement, chosen))
+
+
+def _written(rule: Rule, result: int, chosen: Sequence[Choice]) -> Layout:
+    dims = rule.results[result]
+    return tuple(rule.split_of(dims, *c) or rule.reduced.get(c[0]) if isinstance(c, tuple) else c for c in chosen)
+
+
+def layouts_of(rule: Rule, chosen: Sequence[Choice]) -> tuple[tuple[Layout, ...], tuple[Layout, ...]]:
+    """What an op reads and writes under these choices."""
+    reads = tuple(_read(rule, i, chosen) for i in range(len(rule.operands)))
+    return reads, tuple(_written(rule, i, chosen) for i in range(len(rule.results)))

@@ -1,0 +1,172 @@
+"""The completed step as a list of instructions. Reports read it and lowering emits it, so the plan is what runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from meshpar.graph.ir import Block, Op, Value
+from meshpar.graph.ports import OUTSIDE
+from meshpar.graph.site import NOWHERE, Site
+from meshpar.layout.layout import Layout
+from meshpar.layout.route import Step
+from meshpar.layout.traffic import ALL_GATHER
+from meshpar.planner.costs import Costs
+from meshpar.planner.network import Network, Node
+from meshpar.planner.options import Option
+from meshpar.rules import Rule
+
+
+@dataclass(eq=False, slots=True)
+class Copy:
+    """A value in one layout."""
+
+    value: Value
+    layout: Layout
+
+
+@dataclass(eq=False, slots=True)
+class Move:
+    source: Copy
+    target: Copy
+    step: Step
+    site: Site
+    after: Copy | None = None
+    """Held back until this exists, so that XLA cannot merge it with an earlier, equal move."""
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    op: Op
+    operands: list[Copy]
+    results: list[Copy]
+    rule: Rule | None = None
+    option: Option | None = None
+    regions: list[Program] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Program:
+    params: list[Copy]
+    steps: list[Move | Run]
+    results: list[Copy]
+
+    def walk(self) -> Iterator[Move | Run]:
+        for step in self.steps:
+            yield step
+            for region in step.regions if isinstance(step, Run) else ():
+                yield from region.walk()
+
+
+@dataclass
+class Choices:
+    """What the solver decided."""
+
+    network: Network
+    costs: Costs
+    options: dict[Node, Option]
+    homes: dict[Value, Layout]
+    whole: Layout
+
+    def written(self, value: Value) -> Layout:
+        if value.constant is not None:
+            return self.whole
+        node, result = self.network.writer[value]
+        return self.options[node].writes[result]
+
+
+def build_program(block: Block, choices: Choices, regathered: set[Value]) -> Program:
+    """The values in `regathered` are gathered anew for the backward pass."""
+    wanted = [choices.options[node].reads[0] for node in choices.network.results]
+    return _Builder(choices, regathered).build(block, wanted, NOWHERE)
+
+
+class _Builder:
+    """For one block."""
+
+    def __init__(self, choices: Choices, regathered: set[Value]) -> None:
+        self._choices, self._regathered = choices, regathered
+        self._copies: dict[Value, list[Copy]] = {}
+        self._steps: list[Move | Run] = []
+        self._gathered_again: set[Value] = set()
+
+    def build(self, block: Block, wanted: Sequence[Layout], site: Site) -> Program:
+        params = [self._define(value) for value in block.params]
+        for op in block.ops:
+            self._steps.append(self._control(op) if op.regions else self._run(op))
+            for value in op.outputs:
+                self._shrink(value, op.site)
+        sites = [value.producer.site if value.producer else site for value in block.results]
+        return Program(params, self._steps, list(map(self._fetch, block.results, wanted, sites)))
+
+    def _define(self, value: Value) -> Copy:
+        self._copies[value] = [Copy(value, self._choices.written(value))]
+        return self._copies[value][0]
+
+    def _operands(self, op: Op, layouts: Sequence[Layout]) -> list[Copy]:
+        again = [value for value in op.inputs if op.site.phase == "backward" and value in self._regathered]
+        others = (
+            self._copies[v][0]
+            for v in op.inputs
+            if v not in again and v.producer and v.producer.site.phase == "backward"
+        )
+        after = next(others, None) if again else None
+        for value in again if after else ():
+            if value not in self._gathered_again:
+                self._gathered_again.add(value)
+                del self._copies[value][1:]
+        return [self._fetch(v, layout, op.site, after if v in again else None) for v, layout in zip(op.inputs, layouts)]
+
+    def _run(self, op: Op) -> Run:
+        (node,) = self._choices.network.of_op[op]
+        option = self._choices.options[node]
+        return Run(op, self._operands(op, option.reads), list(map(self._define, op.outputs)), node.rule, option)
+
+    def _control(self, op: Op) -> Run:
+        wanted = {}
+        for node in self._choices.network.of_op[op]:
+            wanted.update(zip(node.port.reads if node.port else (), self._choices.options[node].reads))
+        operands = self._operands(op, [wanted[OUTSIDE, i] for i in range(len(op.inputs))])
+        regions = [
+            _Builder(self._choices, self._regathered).build(
+                region, [wanted[r, i] for i in range(len(region.results))], op.site
+            )
+            for r, region in enumerate(op.regions)
+        ]
+        return Run(op, operands, list(map(self._define, op.outputs)), regions=regions)
+
+    def _shrink(self, value: Value, site: Site) -> None:
+        """Finishes a reduction where it arises, if all readers want that, so that the parts are not held."""
+        choices, written = self._choices, self._copies[value][0].layout
+        readers = choices.network.readers.get(value, ())
+        if len(readers) == 1 and any(isinstance(placement, str) for placement in written):
+            wanted = choices.options[readers[0][0]].reads[readers[0][1]]
+            if all(step.kind != ALL_GATHER for step in choices.costs.route(value, written, wanted).steps):
+                self._fetch(value, wanted, site)
+
+    def _fetch(self, value: Value, layout: Layout, site: Site, after: Copy | None = None) -> Copy:
+        copies = self._copies.get(value) or [self._define(value)]
+        if copies[0].layout == layout:
+            return copies[0]
+        home = self._choices.homes.get(value)
+        if home is not None and self._cheapest(value, layout)[0] > 0:
+            self._move(value, home, site, after)
+        return self._move(value, layout, site, after)
+
+    def _cheapest(self, value: Value, layout: Layout) -> tuple[float, Copy]:
+        costs, time = self._choices.costs, self._choices.costs.grid.time
+        usable = (c for c in self._copies[value] if time is None or c.layout[time] in (None, layout[time]))
+        priced = ((costs.reshard(value, copy.layout, layout), copy) for copy in usable)
+        return min(priced, key=lambda pair: (pair[0], pair[1].layout != layout))
+
+    def _move(self, value: Value, layout: Layout, site: Site, after: Copy | None) -> Copy:
+        _, copy = self._cheapest(value, layout)
+        for step in self._choices.costs.route(value, copy.layout, layout).steps:
+            reduces = isinstance(copy.layout[step.axes[0]], str)
+            target = Copy(value, step.layout)
+            self._steps.append(
+                Move(copy, target, step, value.producer.site if reduces and value.producer else site, after)
+            )
+            self._copies[value].append(target)
+            copy, after = target, None
+        return copy

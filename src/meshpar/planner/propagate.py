@@ -1,0 +1,107 @@
+"""An annotation puts its axis on a class, and reshapes carry it to the classes of their factors.
+
+An op may split only along what reached it, so completion never invents a kind of parallelism, and
+every split has an origin.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from meshpar.annotate.primitive import Annotation
+from meshpar.graph.ir import Value
+from meshpar.layout.grid import Grid
+from meshpar.planner.classes import Classes, Compound
+
+_MOST_AXES = 6
+"""Each further piece of an axis multiplies every op's options."""
+
+
+class Mark(NamedTuple):
+    """`axis` may split a class's dimensions at `outer`, as in `Split`."""
+
+    axis: int
+    outer: int
+
+
+class Origin(NamedTuple):
+    annotation: Annotation | None
+    """None for a pipeline's batch."""
+    value: Value
+    dim: int
+
+
+class Marks:
+    def __init__(self, classes: Classes, grid: Grid) -> None:
+        self.classes, self.grid = classes, grid
+        self.on: dict[int, dict[Mark, Origin]] = {}
+        self.cuts: set[int] = set()
+        """Where the grid should be cut, because an axis lies across two factors."""
+        self._queue: deque[tuple[int, Mark, bool]] = deque()
+
+    def seed(self, origin: Origin, mark: Mark) -> None:
+        self._add(self.classes.of(origin.value, origin.dim), mark, origin, mark.axis != self.grid.time)
+
+    def at(self, value: Value, dim: int) -> dict[Mark, Origin]:
+        return self.on.get(self.classes.of(value, dim), {})
+
+    def spread(self) -> None:
+        while self._queue:
+            number, mark, may_slide = self._queue.popleft()
+            origin = self.on[number][mark]
+            for compound in self.classes.below.get(number, ()):
+                for part, lowered, slid in self._lowered(compound, mark, may_slide):
+                    self._add(part, lowered, origin, may_slide and not slid)
+            for whole, factor in self.classes.above.get(number, ()):
+                if factor.size % (mark.outer * self.grid.sizes[mark.axis]) == 0:
+                    self._add(whole, Mark(mark.axis, mark.outer * factor.before), origin, False)
+
+    def make_way_for_time(self) -> None:
+        """Where microbatches take a dimension's major digits, the axes there move down by as many."""
+        sizes, time = self.grid.sizes, self.grid.time
+        for number, marks in list(self.on.items()):
+            for _, outer in [mark for mark in marks if mark.axis == time]:
+                moved = [(m, origin) for m, origin in marks.items() if m.axis != time and m.outer >= outer]
+                if time is not None and any(m.outer % (outer * sizes[time]) for m, _ in moved):
+                    for mark, origin in moved:
+                        self._add(number, Mark(mark.axis, mark.outer * sizes[time]), origin, False)
+        self.spread()
+
+    def _add(self, number: int, mark: Mark, origin: Origin, may_slide: bool) -> None:
+        marks = self.on.setdefault(number, {})
+        if mark not in marks:
+            marks[mark] = origin
+            self._queue.append((number, mark, may_slide))
+
+    def _lowered(self, compound: Compound, mark: Mark, may_slide: bool) -> Iterator[tuple[int, Mark, bool]]:
+        """The factor that `mark` lies on; and, if it is of no use there, the next one that it divides."""
+        size = self.grid.sizes[mark.axis]
+        at = max(i for i, part in enumerate(compound.parts) if part.before <= mark.outer)
+        part = compound.parts[at]
+        outer, misaligned = divmod(mark.outer, part.before)
+        if misaligned:
+            return
+        usable = not part.whole and part.of not in self.classes.stepped
+        if part.size % (outer * size) == 0:
+            yield part.of, Mark(mark.axis, outer), False
+            if usable:
+                return
+        elif usable and may_slide and self._cut(mark.axis, part.size / outer):
+            return
+        for later in compound.parts[at + 1 :] if may_slide else ():
+            if not later.whole and later.size % (outer * size) == 0:
+                yield later.of, Mark(mark.axis, outer), True
+                return
+
+    def _cut(self, axis: int, major: float) -> bool:
+        """Asks for `axis` in two pieces, the first of size `major`, if that can be."""
+        grid = self.grid
+        if axis in grid.stages or major <= 1 or major % 1 or grid.sizes[axis] % major:
+            return False
+        cut = grid.span(axis).end // int(major)
+        if len(grid.devices) + len(self.cuts | {cut}) > _MOST_AXES or not grid.can_cut(self.cuts | {cut}):
+            return False
+        self.cuts.add(cut)
+        return True

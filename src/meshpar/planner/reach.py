@@ -1,0 +1,134 @@
+"""What reached each node: the choices that it has along each axis."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from meshpar.annotate.primitive import Role
+from meshpar.graph.ir import ANNOTATION, KERNEL, Value
+from meshpar.layout.grid import Grid
+from meshpar.layout.layout import Choice, Reduction, Split, nests
+from meshpar.planner.classes import Classes
+from meshpar.planner.demands import Demand, demand_of, fitted
+from meshpar.planner.network import Kind, Network, Node
+from meshpar.planner.options import Menu, Menus
+from meshpar.planner.propagate import Mark, Marks, Origin
+from meshpar.planner.spread import Spreading
+
+Pending = frozenset[tuple[int, Reduction]]
+
+
+def propagate(network: Network, grid: Grid) -> Marks:
+    """The marks of every annotation, on `grid` cut as finely as they need."""
+    classes, grid = Classes(network.nodes), fitted(grid, network.annotated())
+    while True:
+        marks = Marks(classes, grid)
+        for annotation, value in network.annotated():
+            for axis, split in demand_of(annotation, value, grid).splits:
+                marks.seed(Origin(annotation, value, split.dim), Mark(axis, split.outer))
+        marks.spread()
+        if not marks.cuts:
+            return marks
+        grid = grid.cut(marks.cuts)
+
+
+class Reach:
+    def __init__(self, network: Network, grid: Grid) -> None:
+        self.network, self.marks = network, propagate(network, grid)
+        self.grid = grid = self.marks.grid
+        if grid.time is not None:
+            for value in network.writer:
+                if isinstance(value.in_time, Split):
+                    self.marks.seed(Origin(None, value, value.in_time.dim), Mark(grid.time, value.in_time.outer))
+            self.marks.make_way_for_time()
+        self._demands = {
+            node: demand_of(*node.said[0], grid)
+            for node in network.nodes
+            if node.said and not (node.op and node.op.name == KERNEL)
+        }
+        self.spreading = Spreading(network, self.marks, self._demands)
+        self._splits = {node: self._splits_of(node) for node in network.nodes}
+        self._pending = self._may_pend()
+
+    def menus(self) -> dict[Node, Menu]:
+        menus, found = Menus(self.grid), {}
+        for node in self.network.nodes:
+            choices = [list(along) for along in self._splits[node]]
+            for axis, reduction in sorted(self._passed(node, self._pending)):
+                choices[axis].append(reduction)
+            pinned = tuple((i, found[writer]) for i, writer in self._in_specs_read_by(node))
+            found[node] = menus.of(node, tuple(map(tuple, choices)), pinned)
+        return found
+
+    def _in_specs_read_by(self, node: Node) -> list[tuple[int, Node]]:
+        if node.kind is not Kind.OP or node.said or (node.op and node.op.site.phase == "backward"):
+            return []
+        producers = enumerate(value.producer for value in node.reads)
+        return [
+            (i, self.network.of_op[op][0])
+            for i, op in producers
+            if op is not None and op.name == ANNOTATION and op.params["annotation"].role is Role.OPERAND
+        ]
+
+    def _splits_of(self, node: Node) -> list[list[Choice]]:
+        grid, rule, demand = self.grid, node.rule, self._demands.get(node)
+        choices: list[list[Choice]] = [[None] for _ in grid.sizes]
+        found = [
+            (axis, factor, outer)
+            for factor, number in enumerate(node.classes)
+            for axis, outer in self.marks.on.get(number, ())
+        ]
+        if node in self.spreading.on:
+            found += [(axis, *choice) for axis, extra in self.spreading.on[node].items() for choice in extra]
+        for axis, factor, outer in found:
+            fits = factor not in rule.whole and rule.sizes[factor] % (outer * grid.sizes[axis]) == 0
+            is_open = demand is None or factor in demand.open_dims or (axis in grid.stages and node.kind is Kind.OP)
+            if fits and is_open and (factor, outer) not in choices[axis]:
+                choices[axis].append((factor, outer))
+        if demand is not None:
+            for axis, split in self._beside_time(node, demand):
+                choices[axis] = [(split.dim, split.outer)]
+        if node.in_stage and not node.crosses_loop:
+            for axis in grid.stages:
+                choices[axis] = [None]
+        if grid.time is not None:
+            choices[grid.time] = [node.in_time]
+        return choices
+
+    def _beside_time(self, node: Node, demand: Demand) -> list[tuple[int, Split]]:
+        """The demanded splits, moved down in a dimension whose major digits the microbatch takes."""
+        grid = self.grid
+        if grid.time is None or not isinstance(node.in_time, tuple):
+            return list(demand.splits)
+        cut, slices = Split(*node.in_time), grid.sizes[grid.time]
+        if nests([(cut, grid.time), *((split, axis) for axis, split in demand.splits)], grid.sizes):
+            return list(demand.splits)
+        moved = [(a, Split(s.dim, s.outer * slices) if s.dim == cut.dim else s) for a, s in demand.splits]
+        return [(a, s) for a, s in moved if node.rule.sizes[s.dim] % (s.outer * grid.sizes[a]) == 0]
+
+    def _passed(self, node: Node, pending: dict[Value, Pending]) -> set[tuple[int, Reduction]]:
+        """The reductions that may be pending in a node's operands, and stay so."""
+        demand, rule = self._demands.get(node), node.rule
+        if not rule.linear or (demand is not None and not demand.may_pend):
+            return set()
+        fixed = [axis for axis, _ in demand.splits] if demand else []
+        return {
+            p for i in rule.linear for p in pending.get(node.reads[i], ()) if p[1] in rule.passes and p[0] not in fixed
+        }
+
+    def _may_pend(self) -> dict[Value, Pending]:
+        pending: dict[Value, Pending] = {}
+        queue, grid = deque(self.network.nodes), self.grid
+        while queue:
+            node = queue.popleft()
+            found, reduced = self._passed(node, pending), node.rule.reduced
+            if reduced:
+                along = zip(grid.devices, self._splits[node])
+                found |= {(a, reduced[c[0]]) for a, cs in along for c in cs if isinstance(c, tuple) and c[0] in reduced}
+            if node.crosses_loop:
+                found |= {(axis, "sum") for axis in grid.stages if node.writes[0] not in self.network.staged}
+            for value in node.writes if found else ():
+                if not found <= pending.get(value, frozenset()):
+                    pending[value] = frozenset(found)
+                    queue.extend(reader for reader, _ in self.network.readers.get(value, ()))
+        return pending

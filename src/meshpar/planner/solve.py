@@ -1,0 +1,131 @@
+"""Finds the cheapest options with HiGHS.
+
+With x[v, a] for "variable v takes option a" and y[e, a, b] for the pair of options on edge e = (u, v):
+
+    minimise    own . x + edge costs . y
+    subject to  sum over a of x[v, a] = 1
+                sum over b of y[e, a, b] = x[u, a],   sum over a of y[e, a, b] = x[v, b]
+
+The linear program is nearly always integral; if not, the fractional variables are branched on. Every
+bound counts work, never time, because each process of a job must reach the same plan.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import optimize, sparse
+
+from meshpar.planner.problem import Problem, Reduction
+
+Chosen = dict[int, int]
+
+
+@dataclass(frozen=True)
+class Bounds:
+    entries: int = 400_000
+    """Of the edges' cost matrices, in one linear program."""
+    iterations: int = 200_000
+    branches: int = 200
+
+
+def solve(problem: Problem, choices: Sequence[Sequence[Sequence[Hashable]]], bounds: Bounds) -> tuple[Chosen, bool]:
+    """The option of each variable, and whether they were found within `bounds`.
+
+    `choices[v][a]` is what option a of variable v does along each axis. Past the bounds, one axis at a
+    time is solved with the others held.
+    """
+    chosen = _solve(problem, bounds)
+    if chosen is not None:
+        return chosen, True
+    chosen = {}
+    for variable in problem.own:
+        chosen[variable] = int(problem.given(variable, chosen).argmin())
+    for axis in [*range(len(choices[0][0]))] * 2:
+        options = {v: _differing_along(axis, choices[v], option) for v, option in chosen.items()}
+        found = _solve(problem.restricted(options), bounds)
+        chosen = chosen if found is None else {v: options[v][option] for v, option in found.items()}
+    return _polished(problem, chosen), False
+
+
+def _differing_along(axis: int, options: Sequence[Sequence[Hashable]], current: int) -> Sequence[int]:
+    rest = [(option[:axis], option[axis + 1 :]) for option in options]
+    return [i for i, other in enumerate(rest) if other == rest[current]]
+
+
+def _polished(problem: Problem, chosen: Chosen) -> Chosen:
+    """Lets each variable answer its neighbours, until none gains."""
+    pending = dict.fromkeys(problem.own)
+    while pending:
+        variable, _ = pending.popitem()
+        costs = problem.given(variable, chosen)
+        if costs.min() < costs[chosen[variable]] * (1 - 1e-9):
+            chosen[variable] = int(costs.argmin())
+            pending.update(dict.fromkeys(problem.edges[variable]))
+    return chosen
+
+
+def _solve(problem: Problem, bounds: Bounds, integral: bool = False) -> Chosen | None:
+    reduction = Reduction(problem)
+    core = reduction.core
+    if not core.own:
+        return reduction.expand({})
+    shares = _shares(core, bounds, integral) if core.size <= bounds.entries else None
+    if shares is None:
+        return None
+    chosen = {variable: int(share.argmax()) for variable, share in shares.items()}
+    settled: dict[int, Sequence[int]] = {v: [option] for v, option in chosen.items() if shares[v][option] > 1 - 1e-6}
+    if len(settled) < len(chosen) and not integral:
+        rest = _solve(core.restricted(settled), bounds, integral=True)
+        if rest is None:
+            return None
+        chosen = _polished(core, {v: chosen[v] if v in settled else option for v, option in rest.items()})
+    return reduction.expand(chosen)
+
+
+def _alike(costs: np.ndarray) -> tuple[list[int], np.ndarray]:
+    """One of each set of equal rows, and each row's set."""
+    sets: dict[bytes, int] = {}
+    members = np.array([sets.setdefault(row.tobytes(), len(sets)) for row in costs])
+    return np.unique(members, return_index=True)[1].tolist(), members
+
+
+def _shares(problem: Problem, bounds: Bounds, integral: bool) -> dict[int, np.ndarray] | None:
+    ends = np.cumsum([len(own) for own in problem.own.values()])
+    x = {v: np.arange(end - len(own), end) for (v, own), end in zip(problem.own.items(), ends)}
+    objective = [own - own.min() for own in problem.own.values()]
+    rows, columns, signs = [np.repeat(np.arange(len(x)), list(map(len, objective)))], [np.arange(ends[-1])], [1.0]
+    row, column = len(x), int(ends[-1])
+    for u, edges in problem.edges.items():
+        for v, costs in edges.items():
+            if u < v:
+                (left, left_sets), (right, right_sets) = _alike(costs), _alike(costs.T)
+                objective.append((costs[left][:, right] - costs.min()).ravel())
+                y = np.arange(len(left) * len(right))
+                rows += [
+                    row + y // len(right),
+                    row + len(left) + y % len(right),
+                    row + left_sets,
+                    row + len(left) + right_sets,
+                ]
+                columns += [column + y, column + y, x[u], x[v]]
+                signs += [1.0, 1.0, -1.0, -1.0]
+                row, column = row + len(left) + len(right), column + len(y)
+    entries = np.repeat(signs, list(map(len, rows)))
+    matrix = sparse.csr_array((entries, (np.concatenate(rows), np.concatenate(columns))), shape=(row, column))
+    costs, totals = np.concatenate(objective), (np.arange(row) < len(x)).astype(float)
+    costs *= 1e6 / max(costs.max(), 1e-9)  # into the range that HiGHS's tolerances are meant for
+    if integral:
+        result = optimize.milp(
+            costs,
+            constraints=optimize.LinearConstraint(matrix, totals, totals),
+            integrality=np.arange(column) < ends[-1],
+            options={"node_limit": bounds.branches},
+        )
+    else:
+        result = optimize.linprog(
+            costs, A_eq=matrix, b_eq=totals, method="highs-ds", options={"maxiter": bounds.iterations}
+        )
+    return {v: result.x[places] for v, places in x.items()} if result.status == 0 else None

@@ -1,0 +1,110 @@
+"""Places each `Spread`, and lets it reach the ops around its leaf.
+
+Unlike an annotation it does not mark a class. It floods from value to value, and stops at a matmul, at
+another argument and at anything larger than the leaf.
+"""
+
+import math
+from collections.abc import Iterator
+
+from meshpar.graph.ir import Value
+from meshpar.layout.grid import Axes
+from meshpar.layout.layout import Split
+from meshpar.planner.demands import Demand
+from meshpar.planner.network import Kind, Network, Node
+from meshpar.planner.propagate import Marks
+
+
+class Spreading:
+    """Adds to the arguments' `demands`."""
+
+    def __init__(self, network: Network, marks: Marks, demands: dict[Node, Demand]) -> None:
+        self.on: dict[Node, dict[int, list[tuple[int, int]]]] = {}
+        """For a node and an axis, the (factor, outer) that it may also split."""
+        self.origin: dict[tuple[Value, int], Node] = {}
+        """The argument from which an axis reached a value."""
+        self._network, self._marks, self._grid, self._demands = network, marks, marks.grid, demands
+        self._reached: dict[tuple[Value, int], list[Split]] = {}
+        grid = self._grid
+        by_size = sorted(network.arguments, key=lambda node: -math.prod(node.writes[0].shape))
+        for node in network.nodes:
+            if node.port is not None and node.port.chunks:  # a layer stack lies where its stages run
+                self._flood(
+                    node, (node.reads if node.port.reads[0].region < 0 else node.writes)[0], grid.stages, Split(0)
+                )
+        # The pipeline's axis goes first, so that a parameter and its optimizer state agree on it.
+        for first in (True, False):
+            for node in by_size:
+                for spread in node.leaf.spreads if node.leaf else ():
+                    if node.writes[0].nbytes >= spread.min_bytes:
+                        for name in spread.axes:
+                            if (name == grid.stage_axis) == first:
+                                self._place(node, grid.named(name))
+
+    def _place(self, node: Node, axes: Axes) -> None:
+        value = node.writes[0]
+        demand = self._demands.get(node) or Demand((), frozenset(range(len(value.shape))))
+        if not axes or not value.nbytes or any(axis in axes for axis, _ in demand.splits):
+            return
+        ranked = sorted(self._candidates(value, demand, axes))
+        if ranked:
+            *_, split = ranked[0]
+            pieces = [(axis, Split(split.dim, split.outer * self._grid.size(axes[:i]))) for i, axis in enumerate(axes)]
+            self._demands[node] = demand._replace(splits=(*demand.splits, *pieces))
+            self._flood(node, value, axes, split)
+
+    def _candidates(self, value: Value, demand: Demand, axes: Axes) -> Iterator[tuple[tuple[bool, ...], Split]]:
+        grid, marks = self._grid, self._marks
+        for dim, size in enumerate(value.shape):
+            taken = {axis for axis, split in demand.splits if split.dim == dim}
+            marked = marks.at(value, dim)
+            if dim in demand.open_dims:  # completion may yet put these there
+                free = [mark for mark in marked if all(mark.axis != axis for axis, _ in demand.splits)]
+                for axis, outer in sorted(free, key=lambda mark: mark.outer):
+                    if axis not in (*axes, grid.time) and outer == grid.size(taken):
+                        taken.add(axis)
+            split = Split(dim, grid.size(taken))
+            if size % (split.outer * grid.size(axes)) == 0:
+                like_neighbour = split in self._reached.get((value, axes[0]), ()) or (axes[0], split.outer) in marked
+                yield (not like_neighbour, marks.classes.of(value, dim) in marks.classes.stepped, bool(taken)), split
+
+    def _flood(self, start: Node, leaf: Value, axes: Axes, first: Split) -> None:
+        network, limit = self._network, math.prod(leaf.shape)
+        for i, axis in enumerate(axes):
+            pending = [(leaf, Split(first.dim, first.outer * self._grid.size(axes[:i])))]
+            while pending:
+                value, split = pending.pop()
+                reached = self._reached.setdefault((value, axis), [])
+                seen = split in reached
+                reached += [] if seen else [split]
+                self.origin.setdefault((value, axis), start)
+                writer = network.writer.get(value)
+                is_other_argument = writer and writer[0].kind is Kind.ARGUMENT and value is not leaf
+                if writer is None or (seen and value is not leaf) or is_other_argument:
+                    continue
+                for node in (writer[0], *(reader for reader, _ in network.readers.get(value, ()))):
+                    if node is start and node.kind is Kind.ARGUMENT:
+                        pending += [(kept, split) for kept in node.reads if kept is not value and value is leaf]
+                    elif node.kind is not Kind.ARGUMENT and not node.rule.flops:
+                        pending += self._cross(node, value, axis, split, limit)
+
+    def _cross(self, node: Node, value: Value, axis: int, split: Split, limit: int) -> list[tuple[Value, Split]]:
+        rule, tensors = node.rule, list(node.tensors())
+        if any(math.prod(other.shape) > limit for other, _ in tensors):
+            return []
+        if axis in self._grid.stages and node.in_stage and (not node.crosses_loop or value in self._network.staged):
+            return []
+        outer, found = split.outer, None
+        for factor in next(dims for other, dims in tensors if other is value)[split.dim]:
+            if rule.sizes[factor] % (outer * self._grid.sizes[axis]) == 0:
+                found = None if factor in rule.whole else factor
+                break
+            outer, misaligned = divmod(outer, rule.sizes[factor])
+            if misaligned:
+                break
+        if found is None or (found, outer) in self.on.get(node, {}).get(axis, ()):
+            return []
+        self.on.setdefault(node, {}).setdefault(axis, []).append((found, outer))
+        return [
+            (other, at) for other, dims in tensors if (at := rule.split_of(dims, found, outer)) and other is not value
+        ]

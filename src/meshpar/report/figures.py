@@ -1,0 +1,111 @@
+"""What a program sends and computes, for one device and step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from meshpar.graph.ir import PIPELINE, SCAN
+from meshpar.graph.site import Site
+from meshpar.layout.grid import Grid
+from meshpar.layout.layout import local_shape
+from meshpar.layout.traffic import Transfer
+from meshpar.planner.program import Move, Program, Run
+from meshpar.source import Line
+
+
+@dataclass(frozen=True)
+class Collective:
+    kind: str
+    axes: tuple[str, ...]
+    shape: tuple[int, ...]
+    """Of what one device puts in."""
+    count: int
+    """How often it runs in a step. A `while` counts once, and a `cond` counts every branch."""
+    bytes_sent: float
+    """By a device in a step, over all `count` runs, on a ring."""
+    source: str
+    phase: str
+    _line: Line = field(repr=False, compare=False)
+    _step: Move | Run = field(repr=False, compare=False)
+
+
+class Visit(NamedTuple):
+    step: Move | Run
+    count: int
+    share: float
+    """Of the devices, that run it: in a pipeline, only its stage's."""
+
+
+def visits(program: Program, grid: Grid, count: int = 1, share: float = 1.0) -> Iterator[Visit]:
+    for step in program.steps:
+        yield Visit(step, count, share)
+        if isinstance(step, Run):
+            name, params = step.op.name, step.op.params
+            repeats = params["length"] if name == SCAN else params["slices"] if name == PIPELINE else 1
+            for region in step.regions:
+                yield from visits(region, grid, count * repeats, share / grid.size(grid.stages * (name == PIPELINE)))
+
+
+def site_of(step: Move | Run) -> Site:
+    return step.site if isinstance(step, Move) else step.op.site
+
+
+def line_of(site: Site, fallback: Line) -> Line:
+    return site.line if site.line.number else fallback
+
+
+def source_text(line: Line) -> str:
+    return f"{line.file}:{line.number}"
+
+
+def _transfers(step: Move | Run, grid: Grid) -> list[Transfer]:
+    if isinstance(step, Run):
+        return list(step.option.transfers) if step.option else []
+    value = step.source.value
+    shape = local_shape(value.shape, step.source.layout, grid.sizes)
+    return [Transfer(step.step.kind, step.step.axes, shape, step.step.sent * value.nbytes)]
+
+
+def collectives(program: Program, grid: Grid, fallback: Line) -> list[Collective]:
+    found = []
+    for step, count, share in visits(program, grid):
+        for kind, axes, shape, sent, own_count in _transfers(step, grid):
+            if sent and count * own_count:
+                site = site_of(step)
+                line, total = line_of(site, fallback), sent * own_count * count * share
+                found.append(
+                    Collective(
+                        kind,
+                        grid.describe(axes),
+                        shape,
+                        count * own_count,
+                        total,
+                        source_text(line),
+                        site.phase,
+                        line,
+                        step,
+                    )
+                )
+    return found
+
+
+class Work(NamedTuple):
+    """A matmul's or convolution's."""
+
+    run: Run
+    flops: float
+    repeated_along: tuple[int, ...]
+    repeated_flops: float
+
+
+def work(program: Program, grid: Grid) -> list[Work]:
+    found = []
+    for step, count, share in visits(program, grid):
+        if isinstance(step, Run) and step.rule and step.option and step.rule.flops:
+            choices = step.option.choices
+            flops = step.rule.flops * count * share / grid.size(a for a, c in enumerate(choices) if c)
+            idle = tuple(a for a in grid.devices if not choices[a] and (share == 1 or a not in grid.stages))
+            found.append(Work(step, flops, idle, flops * (1 - 1 / grid.size(idle))))
+    return found

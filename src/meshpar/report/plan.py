@@ -1,0 +1,94 @@
+"""`Plan`: what a step will do, read from the very program that is lowered."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import jax
+
+from meshpar.layout.dist_attr import attr_of_layout
+from meshpar.lower import placing
+from meshpar.lower.executable import argument_shardings
+from meshpar.planned import Planned
+from meshpar.report import figures, text, views
+from meshpar.report.summary import Summary
+
+
+class Plan:
+    """From `step.plan(*args)`. Figures are for one device and one step. Only `shardings`, `place` and `create` need devices."""
+
+    def __init__(self, planned: Planned) -> None:
+        self._planned, self._summary = planned, Summary(planned)
+
+    def _like_arguments(self, leaves: list[Any]) -> tuple[Any, ...]:
+        call = self._planned.call
+        trees = iter(call.structure.unflatten(leaves))
+        return tuple(None if slot.static else next(trees) for slot in call.slots)
+
+    @cached_property
+    def inputs(self) -> tuple[Any, ...]:
+        """A `DistAttr` for each array among the arguments; None for a static argument."""
+        return self._like_arguments([self.tensors[leaf.path].dist_attr for leaf in self._planned.boundary.leaves])
+
+    @cached_property
+    def outputs(self) -> Any:
+        """A `DistAttr` for each array of the result."""
+        planned, structure = self._planned, jax.tree.structure(self._planned.traced.shapes[0])
+        results = zip(planned.completion.program.results[: structure.num_leaves], planned.boundary.outputs)
+        grid = planned.completion.grid
+        return structure.unflatten(
+            attr_of_layout(c.layout, len(c.value.shape), grid, bool(said)) for c, said in results
+        )
+
+    @cached_property
+    def shardings(self) -> tuple[Any, ...]:
+        """`inputs` as `NamedSharding`s, for Orbax or plain JAX."""
+        return self._like_arguments(argument_shardings(self._planned))
+
+    @cached_property
+    def tensors(self) -> views.Tensors:
+        """The arguments by path, and the tensors that `shard_tensor` named."""
+        return views.completed_tensors(self._planned)
+
+    @cached_property
+    def ops(self) -> list[views.OpView]:
+        """Every op in order, those inside control flow included."""
+        return views.completed_ops(self._planned)
+
+    @cached_property
+    def annotated(self) -> views.Annotated:
+        """`tensors` and `ops` as they were annotated, before completion."""
+        return views.annotated(self._planned)
+
+    @property
+    def collectives(self) -> list[figures.Collective]:
+        return list(self._summary.collectives)
+
+    @property
+    def bytes_sent(self) -> float:
+        return self._summary.bytes_sent
+
+    @property
+    def peak_memory(self) -> int:
+        """An estimate, in bytes, with the arguments included."""
+        return self._summary.memory.peak
+
+    @property
+    def repeated_flops(self) -> float:
+        """The matmul and convolution work that other devices do just the same."""
+        return self._summary.repeated_flops
+
+    def place(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """The step's arguments, or the leading ones, on the mesh. NNX objects are updated in place."""
+        return placing.place(self._planned, args, kwargs)
+
+    def create(self, init_fn: Callable[..., Any], *init_args: Any) -> tuple[Any, ...]:
+        """Runs `init_fn`, which returns a tuple of the step's leading arguments, so that each leaf is born split."""
+        return placing.create(self._planned, init_fn, init_args)
+
+    def __str__(self) -> str:
+        return text.summary(self._summary)
+
+    __repr__ = __str__

@@ -1,0 +1,152 @@
+"""Tensors and ops with their `DistAttr`s, as annotated and as completed."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from meshpar.annotate.primitive import Annotation, Role
+from meshpar.annotate.scopes import OpScope
+from meshpar.errors import ShardingError
+from meshpar.graph.ir import ANNOTATION, Op, Value
+from meshpar.layout.dist_attr import DistAttr, attr_of_layout, attr_of_spec
+from meshpar.mesh import ProcessMesh
+from meshpar.planned import Planned
+from meshpar.planner.program import Copy, Run
+from meshpar.report.figures import line_of, source_text
+from meshpar.source import Line
+
+
+@dataclass(frozen=True)
+class TensorView:
+    shape: tuple[int, ...]
+    dtype: Any
+    source: str
+    dist_attr: DistAttr
+
+
+@dataclass(frozen=True)
+class OpView:
+    name: str
+    source: str
+    process_mesh: ProcessMesh
+    inputs: list[DistAttr]
+    outputs: list[DistAttr]
+
+
+class UnknownTensor(ShardingError, KeyError):
+    __str__ = ShardingError.__str__
+
+
+class Tensors(Mapping[str, TensorView]):
+    """By an argument's path, which may start with its name or index, or by the `name` of a `shard_tensor`."""
+
+    def __init__(self, views: dict[str, TensorView], aliases: dict[str, str]) -> None:
+        self._views, self._aliases = views, aliases
+
+    def key(self, key: str) -> str:
+        for form in (key, f"{key}/value"):  # Flax keeps an array as its variable's `value`
+            if form in self._views or form in self._aliases:
+                return form if form in self._views else self._aliases[form]
+        nearest = ", ".join(difflib.get_close_matches(str(key), self._views, 5, 0))
+        raise UnknownTensor(f"the plan has no tensor {key!r}; the nearest are {nearest}.")
+
+    def __getitem__(self, key: str) -> TensorView:
+        return self._views[self.key(key)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._views)
+
+    def __len__(self) -> int:
+        return len(self._views)
+
+    def __repr__(self) -> str:
+        return repr(self._views)
+
+
+@dataclass(frozen=True)
+class Annotated:
+    """What the user said, before completion."""
+
+    tensors: Tensors
+    ops: list[OpView]
+
+
+def named_copies(planned: Planned) -> dict[str, tuple[Copy, Annotation | None]]:
+    """The arguments and the named tensors. A name that is used again gets a number: `h`, `h#2`, ..."""
+    program = planned.completion.program
+    found = {leaf.path: (copy, leaf.annotation) for leaf, copy in zip(planned.boundary.leaves, program.params)}
+    arguments, uses = set(found), dict.fromkeys(found, 0)
+    for step in program.walk():
+        if isinstance(step, Run) and step.op.name == ANNOTATION and step.op.site.phase != "backward":
+            annotation = step.op.params["annotation"]
+            if (name := annotation.name) and not (name in arguments and found[name][1] is annotation):
+                uses[name] = uses.get(name, 0) + 1
+                found[f"{name}#{max(uses[name], 2)}" if name in found else name] = (step.results[0], annotation)
+    return found
+
+
+def _tensors(planned: Planned, completed: bool) -> Tensors:
+    grid, views = planned.completion.grid, {}
+    for name, (copy, annotation) in named_copies(planned).items():
+        value = copy.value
+        if completed:
+            attr = attr_of_layout(copy.layout, len(value.shape), grid, annotation is not None)
+        else:
+            attr = _as_given(annotation, value, grid.mesh)
+        views[name] = TensorView(
+            value.shape, value.dtype, source_text(annotation.line if annotation else planned.line), attr
+        )
+    return Tensors(views, {path: leaf.path for leaf in planned.boundary.leaves for path in leaf.paths[1:]})
+
+
+def _as_given(annotation: Annotation | None, value: Value, mesh: ProcessMesh, mesh_given: bool = False) -> DistAttr:
+    spec = annotation and annotation.spec.on_mesh(mesh, value.shape, annotation.subject)
+    return attr_of_spec(spec, len(value.shape), mesh, mesh_given)
+
+
+class _OpSpecs:
+    """The specs that `shard_op` puts on the values which ops read and write."""
+
+    def __init__(self, ops: list[Op]) -> None:
+        said = [(op, op.params["annotation"]) for op in ops if op.name == ANNOTATION]
+        self.read = {op.outputs[0]: annotation for op, annotation in said if annotation.role is Role.OPERAND}
+        self.written = {op.inputs[0]: annotation for op, annotation in said if annotation.role is Role.RESULT}
+
+
+def _op_view(op: Op, mesh: ProcessMesh, inputs: list[DistAttr], outputs: list[DistAttr], fallback: Line) -> OpView:
+    return OpView(op.name, source_text(line_of(op.site, fallback)), mesh, inputs, outputs)
+
+
+def completed_tensors(planned: Planned) -> Tensors:
+    return _tensors(planned, completed=True)
+
+
+def completed_ops(planned: Planned) -> list[OpView]:
+    grid = planned.completion.grid
+    runs = [step for step in planned.completion.program.walk() if isinstance(step, Run)]
+    specs = _OpSpecs([run.op for run in runs])
+
+    def attrs(copies: list[Copy], said: dict[Value, Annotation]) -> list[DistAttr]:
+        return [attr_of_layout(copy.layout, len(copy.value.shape), grid, copy.value in said) for copy in copies]
+
+    return [
+        _op_view(run.op, grid.mesh, attrs(run.operands, specs.read), attrs(run.results, specs.written), planned.line)
+        for run in runs
+        if run.op.name != ANNOTATION
+    ]
+
+
+def annotated(planned: Planned) -> Annotated:
+    ops, views = list(planned.traced.block.walk()), []
+    specs = _OpSpecs(ops)
+    for op in ops:
+        if op.name != ANNOTATION:
+            scope = op.site.innermost(OpScope)
+            mesh = (scope and scope.mesh) or planned.completion.grid.mesh
+            inputs = [_as_given(specs.read.get(value), value, mesh, scope is not None) for value in op.inputs]
+            outputs = [_as_given(specs.written.get(value), value, mesh, scope is not None) for value in op.outputs]
+            views.append(_op_view(op, mesh, inputs, outputs, planned.line))
+    return Annotated(_tensors(planned, completed=False), views)

@@ -1,0 +1,85 @@
+"""Matmuls and convolutions."""
+
+import math
+from typing import Any
+
+from jax import Array
+
+from meshpar.graph.ir import Op
+from meshpar.rules.elementwise import holds_partial_sums
+from meshpar.rules.registry import rule
+from meshpar.rules.rule import Local, Product, Rule, make_rule
+from meshpar.rules.windows import with_halo
+
+
+def _summed(op: Op, labels: list[Any]) -> dict[str, Any]:
+    return {"reduced": dict.fromkeys(labels, "sum")} if holds_partial_sums(op.outputs[0].dtype) else {"whole": labels}
+
+
+@rule("dot_general")
+def _dot(op: Op) -> Rule:
+    contracted, batch = op.params["dimension_numbers"]
+    operands, free = [], []
+    for side, value in enumerate(op.inputs):
+        labels: list[Any] = [(side, dim) for dim in range(len(value.shape))]
+        for kind, dims in (("sum", contracted[side]), ("batch", batch[side])):
+            for n, dim in enumerate(dims):
+                labels[dim] = (kind, n)
+        operands.append(labels)
+        free += [label for label in labels if label[0] == side]
+    result = [("batch", n) for n in range(len(batch[0]))] + free
+    flops = 2 * math.prod(op.outputs[0].shape) * math.prod(op.inputs[0].shape[dim] for dim in contracted[0])
+    return make_rule(
+        op, operands, [result], flops=flops, **_summed(op, [("sum", n) for n in range(len(contracted[0]))])
+    )
+
+
+@rule("conv_general_dilated")
+def _convolution(op: Op) -> Rule:
+    (lhs, rhs), (out,), specs = op.inputs, op.outputs, op.params["dimension_numbers"]
+    by_feature, by_batch = op.params["feature_group_count"], op.params["batch_group_count"]
+    groups = by_feature * by_batch
+
+    def grouped(label: str, size: int, count: int) -> Any:
+        if count == 1:
+            return label
+        return Product((("group", count), (label, size // count))) if size > count else "group"
+
+    features = grouped("out", out.shape[specs.out_spec[1]], groups)
+    lhs_labels = [grouped("batch", lhs.shape[specs.lhs_spec[0]], by_batch)]
+    lhs_labels.append(grouped("in", lhs.shape[specs.lhs_spec[1]], by_feature))
+    rhs_labels, out_labels, summed = [features, "in"], ["batch", features], ["in"]
+    spatial = range(len(lhs.shape) - 2)
+    for n in spatial:
+        # In a kernel's gradient the image-sized cotangent is the window, and the result is small.
+        in_window = rhs.shape[specs.rhs_spec[2 + n]] > out.shape[specs.out_spec[2 + n]]
+        lhs_labels.append(n)
+        rhs_labels.append(n if in_window else None)
+        out_labels.append(None if in_window else n)
+        summed += [n] * in_window  # type: ignore[list-item]
+
+    def ordered(labels: list[Any], spec: tuple[int, ...]) -> list[Any]:
+        return [labels[spec.index(dim)] for dim in range(len(spec))]
+
+    flops = 2 * math.prod(out.shape) * math.prod(rhs.shape[dim] for dim in specs.rhs_spec[1:])
+    operands = [ordered(lhs_labels, specs.lhs_spec), ordered(rhs_labels, specs.rhs_spec)]
+    results = [ordered(out_labels, specs.out_spec)]
+    return make_rule(op, operands, results, exchanged=spatial, flops=flops, local=_convolve, **_summed(op, summed))
+
+
+def _convolve(local: Local, lhs: Array, rhs: Array) -> list[Array]:
+    params, specs = local.op.params, local.op.params["dimension_numbers"]
+    padding = list(params["padding"])
+    for n, dim in enumerate(specs.lhs_spec[2:]):
+        if local.axes(dim):
+            outputs, taps = local.shape()[specs.out_spec[2 + n]], rhs.shape[specs.rhs_spec[2 + n]]
+            stride, spacing = params["window_strides"][n], params["rhs_dilation"][n]
+            step = taps * spacing if local.axes(specs.rhs_spec[2 + n], 1) else outputs * stride
+            length = (outputs - 1) * stride + (taps - 1) * spacing + 1
+            lhs, padding[n] = with_halo(local, lhs, dim, -padding[n][0], step, length, params["lhs_dilation"][n], 0)
+    changes: dict[str, Any] = {"padding": tuple(padding)}
+    if params["feature_group_count"] > 1:
+        changes["feature_group_count"] = lhs.shape[specs.lhs_spec[1]] // rhs.shape[specs.rhs_spec[1]]
+    if params["batch_group_count"] > 1:
+        changes["batch_group_count"] = lhs.shape[specs.lhs_spec[0]] // local.shape()[specs.out_spec[0]]
+    return local.op.bind(lhs, rhs, **changes)

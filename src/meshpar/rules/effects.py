@@ -1,0 +1,24 @@
+"""Prints and callbacks: one device runs them, on whole values."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from meshpar.graph.ir import Op
+from meshpar.rules.registry import rule
+from meshpar.rules.rule import Local, Rule, make_rule, no_dim
+
+
+@rule("debug_callback", "debug_print", "io_callback", "pure_callback")
+def _callback(op: Op) -> Rule:
+    return make_rule(op, no_dim(op.inputs), no_dim(op.outputs), once=True, local=_call_once)
+
+
+def _call_once(local: Local, *operands: Array) -> list[Array]:
+    """The other devices give zeros, so that the results are pending sums."""
+    op, device = local.op, local.device
+    changes = {"sharding": None} if "sharding" in op.params else {}
+    return lax.cond(
+        device.index(device.grid.devices) == 0,
+        lambda: op.bind(*operands, **changes),
+        lambda: [jnp.zeros(value.shape, value.dtype) for value in op.outputs],
+    )

@@ -1,0 +1,74 @@
+"""Ops that work on each element alone."""
+
+import cmath
+from typing import Any
+
+import jax.numpy as jnp
+
+from meshpar.graph.ir import ANNOTATION, Op, Value
+from meshpar.rules.registry import rule
+from meshpar.rules.rule import ANY_REDUCTION, Rule, every_dim, leading_dims, make_rule
+
+_NONLINEAR = """
+    abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt ceil clamp
+    clz cos cosh cospi digamma eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
+    igamma_grad_a igammac integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mulhi
+    ne nextafter not one_minus_square or polygamma polynomial population_count pow reduce_precision
+    regularized_incomplete_beta rem round rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin sinh
+    sinpi sqrt square tan tanh tanpi threefry2x32 xor zeta
+"""
+
+
+@rule(*_NONLINEAR.split())
+def elementwise(op: Op, **facts: Any) -> Rule:
+    shape = op.outputs[0].shape
+    operands = [[dim if size == shape[dim] else None for dim, size in enumerate(v.shape)] for v in op.inputs]
+    return make_rule(op, operands, [every_dim(value) for value in op.outputs], **facts)
+
+
+def holds_partial_sums(dtype: Any) -> bool:
+    """Rounding each part to 8 bits, or to a truth value, is more than a change of summation order."""
+    return jnp.issubdtype(dtype, jnp.integer) or (jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize > 1)
+
+
+@rule("add", "add_any", "sub", "neg", "real", "imag", "conj", "complex")
+def _additive(op: Op) -> Rule:
+    return elementwise(op, linear=range(len(op.inputs)) if holds_partial_sums(op.outputs[0].dtype) else ())
+
+
+@rule(ANNOTATION)
+def _identity(op: Op) -> Rule:
+    return elementwise(op, linear=[0], passes=ANY_REDUCTION)
+
+
+@rule("select_n")
+def _select(op: Op) -> Rule:
+    return elementwise(op, linear=range(1, len(op.inputs)), passes=ANY_REDUCTION)
+
+
+def _is_plain_number(value: Value) -> bool:
+    """Only these distribute over a sum: (1 + 0) * inf is inf, but 1 * inf + 0 * inf is NaN."""
+    return value.fill is not None and cmath.isfinite(value.fill) and value.fill != 0
+
+
+@rule("mul", "div")
+def _scale(op: Op) -> Rule:
+    dtype = op.outputs[0].dtype
+    exact = holds_partial_sums(dtype) and all(value.dtype == dtype for value in op.inputs)
+    if exact and _is_plain_number(op.inputs[1]) and (op.name == "mul" or jnp.issubdtype(dtype, jnp.inexact)):
+        return elementwise(op, linear=[0])
+    return elementwise(op, linear=[1] if exact and op.name == "mul" and _is_plain_number(op.inputs[0]) else [])
+
+
+@rule("convert_element_type")
+def _convert(op: Op) -> Rule:
+    old, new = op.inputs[0].dtype, op.outputs[0].dtype
+    floats = jnp.issubdtype(old, jnp.floating) and jnp.issubdtype(new, jnp.floating)
+    return elementwise(op, linear=[0] if old == new or (floats and new.itemsize > old.itemsize) else [])
+
+
+@rule("bitcast_convert_type", "to_edtype", "from_edtype", "random_wrap", "random_unwrap")
+def _reinterpret(op: Op) -> Rule:
+    """One side may have a last dimension more."""
+    rank = min(len(op.inputs[0].shape), len(op.outputs[0].shape))
+    return make_rule(op, leading_dims(op.inputs, rank), leading_dims(op.outputs, rank))

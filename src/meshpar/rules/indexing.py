@@ -1,0 +1,169 @@
+"""Lookups and updates at computed indices.
+
+Along a split, indexed dimension an index is first clamped or dropped as on one device, against the
+global size. Then the device that holds that row serves it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.lax import GatherScatterMode as Mode
+
+from meshpar.graph.ir import Op
+from meshpar.layout.layout import Reduction
+from meshpar.rules.elementwise import holds_partial_sums
+from meshpar.rules.registry import rule
+from meshpar.rules.rule import Local, Rule, every_dim, make_rule
+from meshpar.rules.shapes import moving
+from meshpar.rules.slicing import keep_if
+
+_KNOWN_MODES = (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS)
+_COMBINED_BY: dict[str, Reduction] = {
+    "scatter-add": "sum",
+    "scatter-sub": "sum",
+    "scatter-max": "max",
+    "scatter-min": "min",
+}
+
+
+def _clamped(index: Array, highest: int) -> tuple[Array, Array]:
+    """`index` within 0 and `highest`, as a wide signed integer, and whether it was so already."""
+    within = jnp.clip(index, 0, np.asarray(min(highest, jnp.iinfo(index.dtype).max), index.dtype))
+    return within.astype(np.int64 if index.dtype.itemsize > 4 else np.int32), within == index
+
+
+def _cut_dims(op: Op, part: Sequence[int]) -> list[int]:
+    return [dim for dim, size in enumerate(op.inputs[0].shape) if part[dim] != size]
+
+
+@rule("dynamic_slice")
+def _dynamic_slice(op: Op) -> Rule:
+    dims, cut = every_dim(op.inputs[0]), _cut_dims(op, op.outputs[0].shape)
+    result = [("part", dim) if dim in cut else dim for dim in dims]
+    kin = [(dim, result[dim]) for dim in cut if op.outputs[0].shape[dim] > 1]
+    return moving(
+        op,
+        [dims, *[[]] * len(dims)],
+        [result],
+        whole=[result[dim] for dim in cut],
+        reduced=dict.fromkeys(cut, "sum"),
+        stepped=[dim for dim in cut if op.outputs[0].shape[dim] == 1],
+        kin=kin,
+        linear=[0],
+        local=_slice_locally,
+    )
+
+
+def _slice_locally(local: Local, x: Array, *given: Array) -> list[Array]:
+    shape, starts = local.shape(), list(given)
+    for dim in filter(local.axes, _cut_dims(local.op, local.op.outputs[0].shape)):
+        start, _ = _clamped(starts[dim], local.op.inputs[0].shape[dim] - shape[dim])
+        index, held = local.locate(start + lax.iota(start.dtype, shape[dim]), dim)
+        rows = jnp.take(x, index, dim, mode="clip")
+        x, starts[dim] = keep_if(lax.broadcast_in_dim(held, rows.shape, (dim,)), rows), lax.full_like(starts[dim], 0)
+    return local.op.bind(x, *starts, slice_sizes=shape)
+
+
+@rule("dynamic_update_slice")
+def _dynamic_update(op: Op) -> Rule:
+    dims, cut = every_dim(op.inputs[0]), _cut_dims(op, op.inputs[1].shape)
+    update = [("part", dim) if dim in cut else dim for dim in dims]
+    kin = [(dim, update[dim]) for dim in cut if op.inputs[1].shape[dim] > 1]
+    whole = [update[dim] for dim in cut] if op.inputs[1].nbytes else [*dims, *update]
+    return moving(
+        op, [dims, update, *[[]] * len(dims)], [dims], whole=whole, kin=kin, linear=[0, 1], local=_update_locally
+    )
+
+
+def _update_locally(local: Local, x: Array, update: Array, *given: Array) -> list[Array]:
+    starts, covered = list(given), None
+    for dim in filter(local.axes, _cut_dims(local.op, local.op.inputs[1].shape)):
+        length = update.shape[dim]
+        start, _ = _clamped(starts[dim], local.op.inputs[0].shape[dim] - length)
+        if length == 1:  # one row is written in place
+            index, inside = local.locate(start, dim)
+            starts[dim] = index.astype(starts[dim].dtype)
+        else:
+            row = local.positions(dim).astype(start.dtype) - start
+            update, starts[dim] = jnp.take(update, row, dim, mode="clip"), lax.full_like(starts[dim], 0)
+            inside = lax.expand_dims((row >= 0) & (row < length), [d for d in range(x.ndim) if d != dim])
+        covered = inside if covered is None else covered & inside
+    if covered is not None:
+        update = jnp.where(covered, update, lax.dynamic_slice(x, starts, update.shape, allow_negative_indices=False))
+    return local.op.bind(x, update, *starts)
+
+
+class _Indexed:
+    """What a gather and a scatter share: an operand, indices, and a tensor of windows into the operand."""
+
+    def __init__(self, op: Op) -> None:
+        numbers, (operand, indices, *updates) = op.params["dimension_numbers"], op.inputs
+        self.window_dims, dropped, self.indexed, batch, index_batch = numbers
+        windows = updates[0] if updates else op.outputs[0]
+        spanned = [dim for dim in every_dim(operand) if dim not in dropped and dim not in batch]
+        self.sizes = [1] * len(operand.shape)
+        for dim, window_dim in zip(spanned, self.window_dims):
+            self.sizes[dim] = windows.shape[window_dim]
+        self.passing = [d for d in spanned if self.sizes[d] == operand.shape[d] and d not in self.indexed]
+        self.rows = [d for d in self.indexed if self.sizes[d] == 1 and op.params["mode"] in _KNOWN_MODES]
+        self.whole = [d for d in every_dim(operand) if d not in (*self.passing, *self.rows, *batch)]
+        tied = dict(zip(index_batch, batch))
+        self.lookups = [("lookup", dim) for dim in every_dim(indices)[:-1] if dim not in tied]
+        self.index_labels: list[Any] = [*(tied.get(d, ("lookup", d)) for d in every_dim(indices)[:-1]), None]
+        in_window = {w: dim if dim in self.passing else None for dim, w in zip(spanned, self.window_dims)}
+        rest = iter(self.index_labels)
+        self.window_labels = [in_window[dim] if dim in in_window else next(rest) for dim in every_dim(windows)]
+
+    def localise(self, local: Local, indices: Array) -> tuple[Array, Array, Array]:
+        """Clamped local indices; whether this device holds each row; and whether each index was in range."""
+        columns, held, valid = [], jnp.bool(True), jnp.bool(True)
+        for n, dim in enumerate(self.indexed):
+            column, inside = _clamped(indices[..., n], local.op.inputs[0].shape[dim] - self.sizes[dim])
+            column, here = local.locate(column, dim)
+            columns.append(column)
+            held, valid = held & here, valid & inside
+        return jnp.stack(columns, -1), held, valid
+
+
+@rule("gather")
+def _gather(op: Op) -> Rule:
+    at = _Indexed(op)
+    operands, reduced = [every_dim(op.inputs[0]), at.index_labels], dict.fromkeys(at.rows, "sum")
+    return make_rule(op, operands, [at.window_labels], whole=at.whole, reduced=reduced, local=_gather_locally)  # type: ignore[arg-type]
+
+
+def _gather_locally(local: Local, x: Array, indices: Array) -> list[Array]:
+    op, at = local.op, _Indexed(local.op)
+    sizes = tuple(x.shape[dim] if dim in at.passing else size for dim, size in enumerate(op.params["slice_sizes"]))
+    if not any(map(local.axes, at.rows)):
+        return op.bind(x, indices, slice_sizes=sizes)
+    indices, held, valid = at.localise(local, indices)
+    if op.params["mode"] == Mode.FILL_OR_DROP:
+        indices = jnp.where(valid[..., None], indices, -1)
+    (found,) = op.bind(x, indices, slice_sizes=sizes, unique_indices=False, indices_are_sorted=False)
+    lookup_dims = [dim for dim in range(found.ndim) if dim not in at.window_dims]
+    return [keep_if(lax.broadcast_in_dim(held, found.shape, lookup_dims), found)]
+
+
+@rule("scatter", "scatter-mul", *_COMBINED_BY)
+def _scatter(op: Op) -> Rule:
+    at, dims, dtype = _Indexed(op), every_dim(op.inputs[0]), op.outputs[0].dtype
+    how = _COMBINED_BY.get(op.name)
+    facts: dict[str, Any] = {"whole": at.whole + at.lookups}  # the order of writes to one place must be kept
+    if how == "sum" and holds_partial_sums(dtype):
+        facts = {"whole": at.whole, "reduced": dict.fromkeys(at.lookups, how), "linear": [0, 2], "addends": (0,)}
+    elif how in ("max", "min") and not jnp.issubdtype(dtype, jnp.complexfloating):
+        facts = {"whole": at.whole, "reduced": dict.fromkeys(at.lookups, how)}
+    return make_rule(op, [dims, at.index_labels, at.window_labels], [dims], local=_scatter_locally, **facts)
+
+
+def _scatter_locally(local: Local, x: Array, indices: Array, updates: Array) -> list[Array]:
+    op, at = local.op, _Indexed(local.op)
+    if not any(map(local.axes, at.rows)):
+        return op.bind(x, indices, updates)
+    indices, held, valid = at.localise(local, indices)
+    indices = jnp.where((held if op.params["mode"] == Mode.CLIP else held & valid)[..., None], indices, -1)
+    return op.bind(x, indices, updates, mode=Mode.FILL_OR_DROP, unique_indices=False, indices_are_sorted=False)

@@ -1,0 +1,126 @@
+"""Reductions, running totals, and ops that order a dimension."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from meshpar.graph.ir import Op
+from meshpar.layout.layout import Reduction
+from meshpar.rules.elementwise import holds_partial_sums
+from meshpar.rules.registry import rule
+from meshpar.rules.rule import Local, Rule, Unsupported, every_dim, make_rule
+
+_COMBINE: dict[str, Callable[[Array, Array], Array]] = {
+    "cumsum": lax.add,
+    "cumprod": lax.mul,
+    "cummax": lax.max,
+    "cummin": lax.min,
+    "cumlogsumexp": jnp.logaddexp,
+}
+
+
+def _pending_kind(op: Op) -> Reduction | None:
+    """The collective that finishes this reduction, if there is one."""
+    dtype = op.outputs[0].dtype
+    if op.name == "reduce_sum":
+        return "sum" if holds_partial_sums(dtype) else None
+    kinds: dict[str, Reduction] = {"reduce_max": "max", "reduce_min": "min"}
+    if dtype == bool:
+        kinds |= {"reduce_or": "max", "reduce_and": "min"}
+    return None if jnp.issubdtype(dtype, jnp.complexfloating) else kinds.get(op.name)
+
+
+def _reduction(op: Op, dims: tuple[int, ...], **facts: Any) -> Rule:
+    kept = [dim for dim in every_dim(op.inputs[0]) if dim not in dims]
+    return make_rule(op, [every_dim(value) for value in op.inputs], [kept] * len(op.outputs), **facts)
+
+
+@rule("reduce_sum", "reduce_max", "reduce_min", "reduce_or", "reduce_and", "reduce_xor", "reduce_prod")
+def _reduce(op: Op) -> Rule:
+    dims, kind = op.params["axes"], _pending_kind(op)
+    if kind:
+        return _reduction(op, dims, reduced=dict.fromkeys(dims, kind), linear=[0], passes=(kind,))
+    if op.name == "reduce_sum":
+        return _reduction(op, dims, whole=dims)
+    return _reduction(op, dims, exchanged=dims, local=_reduce_twice)
+
+
+def _reduce_twice(local: Local, x: Array) -> list[Array]:
+    (own,) = local.op.bind(x)
+    axes = tuple(sorted(axis for dim in local.op.params["axes"] for axis in local.axes(dim)))
+    return local.op.bind(local.device.all_gather(own, axes), axes=(0,)) if axes else [own]
+
+
+@rule("reduce")
+def _reduce_by_function(op: Op) -> Rule:
+    return _reduction(op, op.params["dimensions"], whole=op.params["dimensions"])
+
+
+@rule("argmax", "argmin")
+def _arg_extreme(op: Op) -> Rule:
+    return _reduction(op, op.params["axes"], exchanged=op.params["axes"], local=_arg_extreme_locally)
+
+
+def _arg_extreme_locally(local: Local, x: Array) -> list[Array]:
+    op, (dim,) = local.op, local.op.params["axes"]
+    (index,), axes = op.bind(x), local.axes(dim)
+    if not axes:
+        return [index]
+    best = x.max(dim) if op.name == "argmax" else x.min(dim)
+    index += (local.device.index(axes) * x.shape[dim]).astype(index.dtype)
+    # Devices are in index order, so the first of several equal candidates is the first overall.
+    (winner,) = op.bind(local.device.all_gather(best, axes), axes=(0,))
+    return [jnp.take_along_axis(local.device.all_gather(index, axes), winner[None], 0)[0]]
+
+
+@rule(*_COMBINE)
+def _running(op: Op) -> Rule:
+    dims = every_dim(op.inputs[0])
+    return make_rule(op, [dims], [dims], exchanged=[op.params["axis"]], local=_run_locally)
+
+
+def _run_locally(local: Local, x: Array) -> list[Array]:
+    op, dim, reverse = local.op, local.op.params["axis"], local.op.params["reverse"]
+    (own,), axes = op.bind(x), local.axes(dim)
+    if not axes:
+        return [own]
+    total = lax.index_in_dim(own, 0 if reverse else -1, dim)
+    (totals,) = op.bind(local.device.all_gather(total, axes), axis=0)
+    neighbour = local.device.index(axes) + (1 if reverse else -1)
+    before = jnp.broadcast_to(lax.dynamic_index_in_dim(totals, neighbour, keepdims=False), own.shape)
+    return [jnp.where((neighbour >= 0) & (neighbour < len(totals)), _COMBINE[op.name](before, own), own)]
+
+
+@rule("sort")
+def _sort(op: Op) -> Rule:
+    tensors = [every_dim(value) for value in op.inputs]
+    return make_rule(op, tensors, tensors, whole=[op.params["dimension"]])
+
+
+@rule("top_k", "approx_top_k")
+def _top_k(op: Op) -> Rule:
+    dims = every_dim(op.inputs[0])
+    along = dims[op.params["axis" if op.name == "top_k" else "reduction_dimension"]]
+    results = [[None if dim == along else dim for dim in dims]] * 2
+    if op.name == "top_k":
+        return make_rule(op, [dims], results, exchanged=[along], local=_top_k_locally)
+    return make_rule(op, [dims], results, whole=[along])
+
+
+def _top_k_locally(local: Local, x: Array) -> list[Array]:
+    dim = local.op.params["axis"] % x.ndim
+    axes = local.axes(dim)
+    if not axes:
+        return local.op.bind(x)
+    if local.op.params["k"] > x.shape[dim]:
+        raise Unsupported
+    values, indices = local.op.bind(x)
+    indices += local.device.index(axes) * x.shape[dim]
+    values, indices = (
+        lax.collapse(jnp.moveaxis(local.device.all_gather(own, axes), 0, dim), dim, dim + 2)
+        for own in (values, indices)
+    )
+    values, winners = local.op.bind(values)
+    return [values, jnp.take_along_axis(indices, winners, dim)]

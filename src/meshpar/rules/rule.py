@@ -1,0 +1,174 @@
+"""What a rule says.
+
+Dimensions that share a *factor* are split together. A matmul is `b i, i j -> b j` with `i` reduced by
+sum. A dimension may be a product of factors: flattening is `b s -> (b s)`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax import Array
+
+from meshpar.graph.ir import Op, Value
+from meshpar.layout.grid import Axes
+from meshpar.layout.layout import Layout, Reduction, Shape, Split, axes_on, local_shape
+from meshpar.spmd.device import Device
+
+Dims = tuple[tuple[int, ...], ...]
+"""For each dimension of a tensor, its factors, major first."""
+
+ANY_REDUCTION: tuple[Reduction, ...] = ("sum", "max", "min")
+
+
+class Unsupported(Exception):
+    """From a local form: it cannot run under these layouts, so the planner must choose others."""
+
+
+@dataclass(frozen=True)
+class Local:
+    """An op on one device, as its local form sees it."""
+
+    op: Op
+    operands: tuple[Layout, ...]
+    results: tuple[Layout, ...]
+    device: Device
+
+    def shape(self, result: int = 0) -> Shape:
+        return local_shape(self.op.outputs[result].shape, self.results[result], self.device.grid.sizes)
+
+    def axes(self, dim: int, operand: int = 0) -> Axes:
+        return axes_on(self.operands[operand], dim)
+
+    def positions(self, dim: int, dtype: Any = "int32") -> Array:
+        """The global indices of the first result's local elements along `dim`."""
+        return self.device.positions(self.results[0], dim, self.op.outputs[0].shape[dim], dtype)
+
+    def locate(self, index: Array, dim: int) -> tuple[Array, Array]:
+        """Where the first operand's global `index` lies locally, and whether this device holds it."""
+        return self.device.locate(index, self.operands[0], dim, self.op.inputs[0].shape[dim])
+
+
+LocalForm = Callable[..., Sequence[Array]]
+"""Takes a `Local` and the operands' pieces, and returns the results' pieces."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    operands: tuple[Dims, ...]
+    results: tuple[Dims, ...]
+    sizes: tuple[int, ...]
+    """Of the factors. One that dimensions of several sizes share has their greatest common divisor."""
+    whole: frozenset[int]
+    """Factors that the op cannot split."""
+    reduced: Mapping[int, Reduction]
+    """Splitting one of these leaves the results pending."""
+    exchanged: frozenset[int]
+    """Splitting one of these, in contiguous blocks, makes the local form communicate."""
+    stepped: frozenset[int]
+    """Factors that the program takes one index at a time, so that an axis is of more use on the next factor."""
+    kin: tuple[tuple[int, int], ...]
+    """Pairs of factors that mean the same, such as the batch and a slice of it, but are split apart."""
+    linear: tuple[int, ...]
+    """If these operands are all pending, so may the results be."""
+    passes: tuple[Reduction, ...]
+    """The reductions for which that holds."""
+    addends: tuple[int, ...]
+    """Operands that are added to a reduced sum, and so must be counted once."""
+    flops: int
+    """Of a matmul or convolution; 0 for any other op."""
+    once: bool
+    """The op has an effect, so one device runs it."""
+    local: LocalForm | None
+
+    def split_of(self, dims: Dims, factor: int, outer: int) -> Split | None:
+        """How a tensor with `dims` lies when an axis splits `factor` at `outer`."""
+        for dim, factors in enumerate(dims):
+            if factor in factors:
+                return Split(dim, outer * math.prod(self.sizes[major] for major in factors[: factors.index(factor)]))
+        return None
+
+
+class Product(tuple[tuple[Hashable, int], ...]):
+    """In `make_rule`: a dimension made of several factors, as (label, size), major first."""
+
+
+def make_rule(
+    tensors: Op | tuple[Sequence[Value], Sequence[Value]],
+    operands: Sequence[Iterable[Hashable]],
+    results: Sequence[Iterable[Hashable]],
+    *,
+    whole: Iterable[Hashable] = (),
+    reduced: Mapping[Any, Reduction] | None = None,
+    exchanged: Iterable[Hashable] = (),
+    stepped: Iterable[Hashable] = (),
+    kin: Iterable[tuple[Hashable, Hashable]] = (),
+    linear: Iterable[int] = (),
+    passes: tuple[Reduction, ...] = ("sum",),
+    addends: tuple[int, ...] = (),
+    flops: int = 0,
+    once: bool = False,
+    local: LocalForm | None = None,
+) -> Rule:
+    """A rule from a label for each dimension. Equal labels share a factor, and None is never split."""
+    inputs, outputs = (tensors.inputs, tensors.outputs) if isinstance(tensors, Op) else tensors
+    numbers: dict[Hashable, int] = {}
+    sizes: list[int] = []
+    unsplit = set()
+
+    def factor(label: Hashable, size: int) -> int:
+        number = numbers.setdefault(object() if label is None else label, len(sizes))
+        if number == len(sizes):
+            sizes.append(size)
+        sizes[number] = math.gcd(sizes[number], size)
+        if label is None or not size:
+            unsplit.add(number)
+        return number
+
+    def dims(labels: Iterable[Hashable], value: Value) -> Dims:
+        found = tuple(
+            tuple(factor(*part) for part in label) if isinstance(label, Product) else (factor(label, size),)
+            for label, size in zip(labels, value.shape, strict=True)
+        )
+        flat = [number for dim in found for number in dim]
+        unsplit.update(number for number in flat if flat.count(number) > 1)
+        return found
+
+    def numbered(labels: Iterable[Hashable]) -> frozenset[int]:
+        return frozenset(numbers[label] for label in labels if label in numbers)
+
+    operand_dims = tuple(dims(labels, value) for labels, value in zip(operands, inputs, strict=True))
+    result_dims = tuple(dims(labels, value) for labels, value in zip(results, outputs, strict=True))
+    return Rule(
+        operand_dims,
+        result_dims,
+        tuple(sizes),
+        numbered(whole) | unsplit,
+        {numbers[label]: how for label, how in (reduced or {}).items() if label in numbers},
+        numbered(exchanged),
+        numbered(stepped),
+        tuple((numbers[a], numbers[b]) for a, b in kin if a in numbers and b in numbers),
+        tuple(linear),
+        passes,
+        addends,
+        flops,
+        once,
+        local,
+    )
+
+
+def every_dim(value: Value) -> list[Any]:
+    """Labels 0, 1, ... for the dimensions of `value`."""
+    return list(range(len(value.shape)))
+
+
+def no_dim(values: Iterable[Value]) -> list[list[None]]:
+    return [[None] * len(value.shape) for value in values]
+
+
+def leading_dims(values: Iterable[Value], count: int) -> list[list[int | None]]:
+    """Labels for tensors whose first `count` dimensions are a batch."""
+    return [[dim if dim < count else None for dim in range(len(value.shape))] for value in values]

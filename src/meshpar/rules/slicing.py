@@ -1,0 +1,182 @@
+"""Ops that cut, pad, join and shift dimensions at fixed places.
+
+Equal parts of a dimension are a factor of their own, so fused q|k|v passes with no traffic. Any other
+cut along a split dimension moves just the rows that change device.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from meshpar.annotate.trees import is_key
+from meshpar.graph.ir import Op
+from meshpar.graph.shifts import SHIFT, shift
+from meshpar.layout.layout import axes_on
+from meshpar.rules.registry import rule
+from meshpar.rules.rule import Local, Product, Rule, every_dim
+from meshpar.rules.shapes import moving
+from meshpar.rules.windows import with_halo
+from meshpar.spmd.halo import Rows, fetch_rows, window
+
+_MOST_PARTS = 16
+
+
+def _in_parts(dim: int, size: int, part: int) -> Product:
+    return Product(((None, size // part), (dim, part)))
+
+
+def _is_one_part(start: int, length: int, size: int) -> bool:
+    return 1 < length < size <= _MOST_PARTS * length and 0 <= start < size and not (start % length or size % length)
+
+
+def _cutting(op: Op, operands: list[Any], results: list[Any], moved: Sequence[int], **facts: Any) -> Rule:
+    return moving(op, operands, results, **{"whole" if is_key(op.outputs[0].dtype) else "exchanged": moved}, **facts)
+
+
+def _slice_cases(op: Op) -> list[str]:
+    strides = op.params["strides"] or [1] * len(op.inputs[0].shape)
+    cases = []
+    for size, length, start, stride in zip(
+        op.inputs[0].shape, op.outputs[0].shape, op.params["start_indices"], strides
+    ):
+        if length == size or length == 1:
+            cases.append("all" if length == size else "row")
+        else:
+            cases.append("part" if stride == 1 and _is_one_part(start, length, size) else "rows")
+    return cases
+
+
+@rule("slice")
+def _slice(op: Op) -> Rule:
+    cases, old, new = _slice_cases(op), op.inputs[0].shape, op.outputs[0].shape
+    operand = [_in_parts(dim, old[dim], new[dim]) if case == "part" else dim for dim, case in enumerate(cases)]
+    result = [None if case == "row" else dim for dim, case in enumerate(cases)]
+    rows, moved = ([dim for dim, case in enumerate(cases) if case == kind] for kind in ("row", "rows"))
+    return _cutting(
+        op, [operand], [result], moved, reduced=dict.fromkeys(rows, "sum"), stepped=rows, local=_slice_locally
+    )
+
+
+def _slice_locally(local: Local, x: Array) -> list[Array]:
+    op, shape = local.op, local.shape()
+    starts, strides = list(op.params["start_indices"]), op.params["strides"] or [1] * x.ndim
+    for dim, case in enumerate(_slice_cases(op)):
+        if case == "part":
+            starts[dim] = starts[dim] // op.outputs[0].shape[dim] * shape[dim]
+        elif case == "row" and local.axes(dim):
+            index, held = local.locate(jnp.int32(starts[dim]), dim)
+            x, starts[dim] = keep_if(held, lax.dynamic_index_in_dim(x, index, dim)), 0
+        elif case == "rows" and local.axes(dim):
+            step, length = shape[dim] * strides[dim], (shape[dim] - 1) * strides[dim] + 1
+            x, starts[dim] = window(local.device, x, dim, local.axes(dim), starts[dim], step, length, 0), 0
+    limits = [start + max((size - 1) * stride + 1, 0) for start, size, stride in zip(starts, shape, strides)]
+    return [lax.slice(x, starts, limits, op.params["strides"])]
+
+
+def keep_if(held: Array, x: Array) -> Array:
+    """This device's share of a pending sum to which one device gives everything."""
+    return jnp.where(held, x, lax.full_like(x, 0))
+
+
+def _pad_cases(op: Op) -> list[str]:
+    cases = []
+    for size, length, (low, high, interior) in zip(
+        op.outputs[0].shape, op.inputs[0].shape, op.params["padding_config"]
+    ):
+        if length == 1 < size or not (low or high or interior):
+            cases.append("row" if length == 1 < size else "all")
+        else:
+            cases.append("part" if not interior and _is_one_part(low, length, size) else "rows")
+    return cases
+
+
+@rule("pad")
+def _pad(op: Op) -> Rule:
+    cases, old, new = _pad_cases(op), op.inputs[0].shape, op.outputs[0].shape
+    operand = [None if case == "row" else dim for dim, case in enumerate(cases)]
+    result = [_in_parts(dim, new[dim], old[dim]) if case == "part" else dim for dim, case in enumerate(cases)]
+    moved = [dim for dim, case in enumerate(cases) if case == "rows"]
+    return _cutting(op, [operand, []], [result], moved, local=_pad_locally)
+
+
+def _pad_locally(local: Local, x: Array, fill: Array) -> list[Array]:
+    op, shape, config = local.op, local.shape(), list(local.op.params["padding_config"])
+    for dim, case in enumerate(_pad_cases(op)):
+        low, high, interior = config[dim]
+        if case == "part":
+            config[dim] = (*(edge // op.inputs[0].shape[dim] * x.shape[dim] for edge in (low, high)), 0)
+        elif case == "row" and axes_on(local.results[0], dim):
+            here = lax.expand_dims(local.positions(dim) == low, [d for d in range(x.ndim) if d != dim])
+            x, config[dim] = jnp.where(here, x, fill), (0, 0, 0)
+        elif case == "rows" and local.axes(dim):
+            x, edges = with_halo(local, x, dim, -low, shape[dim], shape[dim], interior + 1, fill)
+            config[dim] = (*edges, interior)
+    return [lax.pad(x, fill, config)]
+
+
+def _parts_and_whole(op: Op, dim: int, parts: Sequence[Any], whole: Any) -> tuple[list[Any], list[Any], list[int]]:
+    """Labels for the parts and for what they make up, and the dimensions along which rows change device."""
+    dims, sizes = every_dim(whole), {part.shape[dim] for part in parts}
+    if len(parts) == 1:
+        return [dims], [dims], []
+    if len(sizes) == 1 and min(sizes) > 1:
+        return [dims] * len(parts), [[_in_parts(d, whole.shape[d], *sizes) if d == dim else d for d in dims]], []
+    return [dims] * len(parts), [dims], [dim]
+
+
+@rule("split")
+def _split(op: Op) -> Rule:
+    parts, whole, moved = _parts_and_whole(op, op.params["axis"], op.outputs, op.inputs[0])
+    return _cutting(op, whole, parts, moved, local=_split_exchanging if moved else _split_locally)
+
+
+def _split_locally(local: Local, x: Array) -> list[Array]:
+    dim = local.op.params["axis"]
+    return local.op.bind(x, sizes=tuple(local.shape(i)[dim] for i in range(len(local.op.outputs))))
+
+
+def _split_exchanging(local: Local, x: Array) -> list[Array]:
+    dim, sizes = local.op.params["axis"], local.op.params["sizes"]
+    if not local.axes(dim):
+        return _split_locally(local, x)
+    parts = [(int(sum(sizes[:i])), local.shape(i)[dim]) for i in range(len(sizes))]
+    return [window(local.device, x, dim, local.axes(dim), start, length, length, 0) for start, length in parts]
+
+
+@rule("concatenate")
+def _concatenate(op: Op) -> Rule:
+    parts, whole, moved = _parts_and_whole(op, op.params["dimension"], op.inputs, op.outputs[0])
+    return _cutting(op, parts, whole, moved, local=_join_exchanging if moved else None)
+
+
+@rule(SHIFT)
+def _shift(op: Op) -> Rule:
+    operands = [every_dim(value) for value in op.inputs]
+    return _cutting(op, operands, [every_dim(op.outputs[0])], [op.params["dimension"]], local=_join_exchanging)
+
+
+def _join_exchanging(local: Local, *operands: Array) -> list[Array]:
+    op, dim, shape = local.op, local.op.params["dimension"], local.shape()
+    pieces = op.params.get("pieces") or [(i, 0, value.shape[dim]) for i, value in enumerate(op.inputs)]
+    axes, block = axes_on(local.results[0], dim), shape[dim]
+    if not axes:
+        return [shift(operands, dim, pieces, shape)]
+    result, offset = jnp.zeros(shape, operands[0].dtype), 0
+    wanted: dict[int, list[Rows]] = {}
+    for index, start, length in pieces:
+        if operands[index].ndim:
+            for device in range(offset // block, -(-(offset + length) // block)):
+                low, high = max(offset, device * block), min(offset + length, (device + 1) * block)
+                wanted.setdefault(index, []).append(
+                    Rows(device, start + low - offset, high - low, low - device * block)
+                )
+        else:
+            row = lax.broadcast_in_dim(local.positions(dim), shape, (dim,))
+            result = jnp.where((np.int32(offset) <= row) & (row < offset + length), operands[index], result)
+        offset += length
+    for index, rows in wanted.items():
+        result = fetch_rows(local.device, operands[index], dim, axes, rows, result)
+    return [result]

@@ -1,0 +1,55 @@
+"""Finds the line of the user's code among the frames of libraries."""
+
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable
+from types import FrameType
+from typing import NamedTuple
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_DEMO = _PACKAGE + "demo" + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_INSTALL_FOLDERS = ("site-packages", "dist-packages")
+_FRAMEWORKS = {"jax", "jaxlib", "flax", "optax", "chex", "equinox", "jaxtyping", "einops", "haiku", "opt_einsum"}
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.number}" if self.number else "an unknown line"
+
+
+UNKNOWN = Line("", 0)
+
+
+@functools.cache
+def is_user_file(file: str) -> bool:
+    """An installed model counts as the user's; the frameworks under it do not."""
+    if file.startswith(_PACKAGE):
+        return file.startswith(_DEMO)
+    parts = file.split(os.sep)
+    installed = [parts[i + 1] for i, part in enumerate(parts[:-1]) if part in _INSTALL_FOLDERS]
+    if installed:
+        return installed[-1] not in _FRAMEWORKS
+    return not file.startswith((_STANDARD_LIBRARY, "<frozen"))
+
+
+def first_user_line(lines: Iterable[Line]) -> Line | None:
+    return next((line for line in lines if is_user_file(line.file)), None)
+
+
+def calling_line() -> Line:
+    """The innermost line of the user's code on the Python stack."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return Line(frame.f_code.co_filename, frame.f_lineno) if frame else UNKNOWN
+
+
+def caller() -> str:
+    """`calling_line` as text for a message."""
+    return str(calling_line())

@@ -1,0 +1,122 @@
+"""One device's view of a grid, inside `shard_map`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from meshpar.layout.grid import Axes, Grid
+from meshpar.layout.layout import Layout, Reduction, splits
+
+
+@dataclass(frozen=True)
+class Device:
+    """Collectives number the devices along `axes` with the first axis major."""
+
+    grid: Grid
+    microbatch: Any = None
+    """The index along the grid's axis in time."""
+    in_stage: bool = False
+    """Inside a branch that only some devices take, where `ppermute` would wait for the rest for ever."""
+
+    def index(self, axes: Axes) -> Array:
+        total = jnp.int32(0)
+        for n, axis in enumerate(axes):
+            own = self.microbatch if axis == self.grid.time else lax.axis_index(self.grid.names[axis])
+            total = total * self.grid.sizes[axis] + own if n else jnp.int32(own)
+        return total
+
+    def pick(self, table: Sequence[int], axes: Axes) -> Any:
+        """This device's entry of `table`; a constant if all are equal."""
+        return np.int32(table[0]) if len(set(table)) == 1 else jnp.asarray(table, jnp.int32)[self.index(axes)]
+
+    def positions(self, layout: Layout, dim: int, size: int, dtype: Any = np.int32) -> Array:
+        """Where the local elements of a dimension of `size` lie in the whole."""
+        digits = self._digits(layout, dim, size)
+        found = lax.iota(dtype, size // self.grid.size(axis for axis, _, _ in digits))
+        for axis, stride, count in reversed(digits):
+            if stride * count < size:
+                found = found // stride * (stride * count) + found % stride
+            found += self.index((axis,)).astype(dtype) * stride
+        return found
+
+    def locate(self, index: Array, layout: Layout, dim: int, size: int) -> tuple[Array, Array]:
+        """The inverse of `positions`: the local index, and whether this device holds that element."""
+        held = jnp.ones(index.shape, bool)
+        for axis, stride, count in self._digits(layout, dim, size):
+            held &= index // stride % count == self.index((axis,))
+            index = index // (stride * count) * stride + index % stride
+        return index, held
+
+    def _digits(self, layout: Layout, dim: int, size: int) -> list[tuple[int, int, int]]:
+        sizes = self.grid.sizes
+        return [(a, size // (split.outer * sizes[a]), sizes[a]) for split, a in splits(layout) if split.dim == dim]
+
+    def _names(self, axes: Axes) -> tuple[str, ...]:
+        return tuple(self.grid.names[axis] for axis in sorted(axes))
+
+    def all_reduce(self, x: Array, axes: Axes, reduction: Reduction) -> Array:
+        names = self._names(axes)
+        if reduction == "sum":
+            return lax.psum(_summable(x), names).astype(x.dtype)
+        reduce = lax.pmax if reduction == "max" else lax.pmin
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return reduce(_summable(x), names).astype(x.dtype)
+        # XLA's pmax may drop a NaN. As integers in the same order, with NaN at the winning end, it cannot.
+        wide = x if x.dtype.itemsize >= 4 else x.astype(np.float32)
+        limits = np.iinfo(f"int{8 * wide.dtype.itemsize}")
+        ordered = _flip_negatives(lax.bitcast_convert_type(wide, limits.dtype))
+        ordered = jnp.where(wide != wide, limits.max if reduction == "max" else limits.min, ordered)
+        return lax.bitcast_convert_type(_flip_negatives(reduce(ordered, names)), wide.dtype).astype(x.dtype)
+
+    def all_gather(self, x: Array, axes: Axes) -> Array:
+        """Every device's `x`, along a new first dimension."""
+        gathered = lax.all_gather(x, self._names(axes))
+        return gathered if axes == tuple(sorted(axes)) else gathered[self._in_mesh_order(axes)]
+
+    def reduce_scatter(self, x: Array, axes: Axes) -> Array:
+        """The sum of every device's row for this one. `axes` are in mesh order."""
+        return lax.psum_scatter(_summable(x), self._names(axes)).astype(x.dtype)
+
+    def all_to_all(self, x: Array, axes: Axes) -> Array:
+        """Row i goes to device i, and comes from it. `axes` are in mesh order."""
+        return lax.all_to_all(x, self._names(axes), 0, 0, tiled=True)
+
+    def permute(self, x: Array, axes: Axes, pairs: Sequence[tuple[int, int]]) -> Array:
+        """Sends `x` from the first of each pair to the second. What the other devices get is arbitrary."""
+        if self.in_stage:
+            sources = {to: source for source, to in pairs}
+            return self.all_gather(x, axes)[self.pick([sources.get(i, i) for i in range(self.grid.size(axes))], axes)]
+        number = self._in_mesh_order(axes).tolist()
+        return lax.ppermute(x, self._names(axes), [(number[source], number[to]) for source, to in pairs])
+
+    def _in_mesh_order(self, axes: Axes) -> np.ndarray:
+        ordered = sorted(axes)
+        numbers = np.arange(self.grid.size(axes)).reshape([self.grid.sizes[axis] for axis in ordered])
+        return numbers.transpose([ordered.index(axis) for axis in axes]).ravel()
+
+
+def _summable(x: Array) -> Array:
+    if x.dtype == bool or (jnp.issubdtype(x.dtype, jnp.integer) and jnp.iinfo(x.dtype).bits < 8):
+        return x.astype(np.int8)
+    return x.astype(np.float32) if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 2 else x
+
+
+def _flip_negatives(bits: Array) -> Array:
+    return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+
+
+def identity(reduction: Reduction, dtype: Any) -> np.ndarray:
+    """The value that leaves others unchanged under `reduction`."""
+    if reduction == "sum" or dtype == bool:
+        return np.asarray(reduction == "min").astype(dtype)
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.asarray(jnp.iinfo(dtype).min if reduction == "max" else jnp.iinfo(dtype).max, dtype)
+    infinity = np.asarray(np.inf).astype(dtype)
+    highest = infinity if np.isinf(infinity) else np.asarray(jnp.finfo(dtype).max)  # fp8 may have no infinity
+    return np.asarray(-highest if reduction == "max" else highest, dtype)

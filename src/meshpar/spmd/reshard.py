@@ -1,0 +1,120 @@
+"""Carries out one step of a route on a device's piece."""
+
+import itertools
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from meshpar.annotate.trees import is_key
+from meshpar.layout.grid import Axes
+from meshpar.layout.layout import Layout, Reduction, Shape, Sizes, Split, splits, with_placements
+from meshpar.layout.route import DEFER, SLICE, Step
+from meshpar.layout.traffic import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER
+from meshpar.spmd.device import Device, identity
+
+
+def on_raw_keys(fn: Callable[[Array], Array], x: Array) -> Array:
+    """`fn(x)`, through the key's data if `x` holds random keys."""
+    if is_key(x.dtype):
+        return jax.random.wrap_key_data(fn(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+    return fn(x)
+
+
+def take_step(device: Device, x: Array, layout: Layout, step: Step) -> Array:
+    return on_raw_keys(lambda x: _take_step(device, x, layout, step), x)
+
+
+def _take_step(device: Device, x: Array, layout: Layout, step: Step) -> Array:
+    axes, sizes = step.axes, device.grid.sizes
+    if step.kind == SLICE:
+        return _slice(device, x, layout, step.layout, axes)
+    if step.kind == DEFER:
+        return jnp.where(device.index(axes) == 0, x, identity(cast(Reduction, step.layout[axes[0]]), x.dtype))
+    if step.kind == ALL_REDUCE:
+        return device.all_reduce(x, axes, cast(Reduction, layout[axes[0]]))
+    if step.kind == ALL_GATHER:
+        return put_together(device.all_gather(x, axes), step.layout, layout, axes, sizes)
+    if step.kind == REDUCE_SCATTER:
+        return device.reduce_scatter(take_apart(x, layout, step.layout, axes, sizes), axes)
+    if step.kind == ALL_TO_ALL:
+        received = device.all_to_all(take_apart(x, layout, step.layout, axes, sizes), axes)
+        return put_together(received, step.layout, layout, axes, sizes)
+    return device.permute(x, axes, _matching(layout, step.layout, axes, sizes))
+
+
+def _exposed(shape: Shape, held: Layout, cut: Layout, axes: Axes, sizes: Sizes) -> tuple[list[int], list[int]]:
+    """`shape`, local under `held`, with the digits where `cut` has `axes` as dimensions; and which those are."""
+    placed = sorted((cast(Split, cut[axis]), axis) for axis in axes)
+    exposed: list[int] = []
+    places = {}
+    for dim, size in enumerate(shape):
+        done = 1
+        for (_, outer), axis in (pair for pair in placed if pair[0].dim == dim):
+            for other, other_axis in splits(held):
+                outer //= sizes[other_axis] if other.dim == dim and other < cut[axis] else 1  # type: ignore[operator]
+            exposed += [outer // done, sizes[axis]]
+            places[axis], done = len(exposed) - 1, outer * sizes[axis]
+        exposed.append(size // done)
+    return exposed, [places[axis] for axis in axes]
+
+
+def _scaled(shape: Shape, cut: Layout, axes: Axes, sizes: Sizes, grow: bool) -> Shape:
+    scaled = list(shape)
+    for axis in axes:
+        dim = cast(Split, cut[axis]).dim
+        scaled[dim] = scaled[dim] * sizes[axis] if grow else scaled[dim] // sizes[axis]
+    return tuple(scaled)
+
+
+def take_apart(x: Array, held: Layout, cut: Layout, axes: Axes, sizes: Sizes) -> Array:
+    """The pieces that `cut` gives the devices along `axes`, stacked. `x` is local under `held`."""
+    exposed, places = _exposed(x.shape, held, cut, axes, sizes)
+    stacked = jnp.moveaxis(x.reshape(exposed), places, range(len(axes)))
+    return stacked.reshape(int(np.prod(stacked.shape[: len(axes)])), *_scaled(x.shape, cut, axes, sizes, grow=False))
+
+
+def put_together(pieces: Array, held: Layout, cut: Layout, axes: Axes, sizes: Sizes) -> Array:
+    """The inverse of `take_apart`."""
+    shape = _scaled(pieces.shape[1:], cut, axes, sizes, grow=True)
+    exposed, places = _exposed(shape, held, cut, axes, sizes)
+    stacked = pieces.reshape([exposed[p] for p in places] + [n for p, n in enumerate(exposed) if p not in places])
+    return jnp.moveaxis(stacked, range(len(axes)), places).reshape(shape)
+
+
+def _slice(device: Device, x: Array, held: Layout, cut: Layout, axes: Axes) -> Array:
+    for axis in axes:
+        exposed, (place,) = _exposed(x.shape, held, cut, (axis,), device.grid.sizes)
+        shape, dim = _scaled(x.shape, cut, (axis,), device.grid.sizes, grow=False), place - 1
+        index = device.index((axis,)).astype(np.uint32)  # unsigned, so that JAX adds no wrap of negative indices
+        if exposed[dim] == 1:
+            x = lax.dynamic_slice_in_dim(x, index * shape[dim], shape[dim], dim)
+        else:
+            x = lax.dynamic_slice_in_dim(x.reshape(exposed), index, 1, place).reshape(shape)
+        held = with_placements(held, [(axis, cut[axis])])
+    return x
+
+
+def _matching(source: Layout, target: Layout, axes: Axes, sizes: Sizes) -> list[tuple[int, int]]:
+    """For two layouts with the same pieces, who sends to whom. A device that has its piece keeps it."""
+
+    def pieces(layout: Layout) -> list[Any]:
+        found = []
+        for place in itertools.product(*(range(sizes[axis]) for axis in axes)):
+            starts: dict[int, Fraction] = {}
+            for axis, index in zip(axes, place):
+                if isinstance(split := layout[axis], Split) and index:
+                    starts[split.dim] = starts.get(split.dim, 0) + Fraction(index, split.outer * sizes[axis])
+            found.append(tuple(sorted(starts.items())))
+        return found
+
+    has, wants = pieces(source), pieces(target)
+    senders: dict[Any, list[int]] = {}
+    for device, piece in enumerate(has):
+        if piece != wants[device]:
+            senders.setdefault(piece, []).append(device)
+    return [(device if piece == has[device] else senders[piece].pop(), device) for device, piece in enumerate(wants)]

@@ -1,0 +1,131 @@
+"""Arguments and results as pytrees of arrays alone. NNX objects become their state; other leaves are held aside."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from meshpar.annotate.trees import is_array
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Static:
+    """A leaf that is part of its tree's structure. The type is compared too, since 1 == 1.0 == True."""
+
+    value: Any
+    kind: type
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Argument:
+    """Among results: the NNX object that was the `index`th among the arguments."""
+
+    index: int
+
+
+def _is_a(value: object, module: str, *names: str) -> bool:
+    """Without importing `module`: if the user has not, nothing is of its types."""
+    found = sys.modules.get(module)
+    return found is not None and isinstance(value, tuple(getattr(found, name) for name in names))
+
+
+def _is_object(value: object) -> bool:
+    return _is_a(value, "flax.nnx", "Pytree", "Variable")
+
+
+def _stops_at(value: object) -> bool:
+    return _is_object(value) or _is_a(value, "flax.nnx", "State") or _is_a(value, "equinox", "Module")
+
+
+def _held(leaf: Any, numbers: bool) -> Any:
+    is_traced = is_array(leaf) or (numbers and isinstance(leaf, int | float | complex))
+    return leaf if is_traced else Static(leaf, type(leaf))
+
+
+def has_held_leaves(*trees: Any) -> bool:
+    return any(map(_is_held, jax.tree.leaves(trees, is_leaf=_is_held)))
+
+
+def _is_held(node: object) -> bool:
+    return isinstance(node, Static | Argument)
+
+
+def restored(tree: Any, objects: Sequence[Any] = ()) -> Any:
+    """`tree` with what was held aside put back."""
+
+    def restore(leaf: Any) -> Any:
+        return leaf.value if isinstance(leaf, Static) else objects[leaf.index] if isinstance(leaf, Argument) else leaf
+
+    return jax.tree.map(restore, tree, is_leaf=_is_held)
+
+
+@dataclass(frozen=True)
+class Form:
+    """What it takes to make a tree again from its arrays."""
+
+    outline: Any
+    """The tree's structure down to its NNX objects."""
+    places: tuple[int, ...]
+    """Of those objects among the outline's leaves."""
+    graph: Any
+
+    def states(self, arrays: Any) -> list[Any]:
+        """The part of `arrays` that stands for each NNX object."""
+        parts = self.outline.flatten_up_to(arrays) if self.places else []
+        return [parts[place] for place in self.places]
+
+    def build(
+        self, arrays: Any, arguments: Sequence[Any] = (), into: Sequence[Any] | None = None
+    ) -> tuple[Any, list[Any]]:
+        """The tree, and its NNX objects: new ones, or those of `into`, updated in place."""
+        if not self.places:
+            return restored(arrays, arguments), []
+        from flax import nnx
+
+        if into is None:
+            state = {i: state for i, state in enumerate(self.states(arrays)) if jax.tree.leaves(state)}
+            objects = nnx.merge(self.graph, nnx.State(state), copy=True)
+        else:
+            objects = update_objects(into, self.states(arrays))
+        found = dict(zip(self.places, objects))
+        parts = self.outline.flatten_up_to(arrays)
+        return self.outline.unflatten(
+            found[i] if i in found else restored(p, arguments) for i, p in enumerate(parts)
+        ), objects
+
+
+def update_objects(objects: Sequence[Any], states: Sequence[Any]) -> list[Any]:
+    for target, state in zip(objects, states):
+        if jax.tree.leaves(state):
+            sys.modules["flax.nnx"].update(target, state)
+    return list(objects)
+
+
+def to_arrays(tree: Any, arguments: Sequence[Any] = (), numbers: bool = True) -> tuple[Any, Form, list[Any]]:
+    """The arrays of `tree`, its form, and its NNX objects other than `arguments`. `numbers` count as arrays."""
+    parts, outline = jax.tree.flatten(tree, is_leaf=_stops_at)
+    known = {id(argument): Argument(i) for i, argument in enumerate(arguments)}
+    places = []
+    for i, part in enumerate(parts):
+        if isinstance(part, jax.Array):
+            continue
+        if _is_object(part):
+            parts[i] = known.get(id(part), part)
+            places += [] if id(part) in known else [i]
+        elif _is_a(part, "equinox", "Module"):  # its numbers are settings, such as a dropout rate
+            parts[i] = jax.tree.map(lambda leaf: _held(leaf, False), part)
+        elif not _stops_at(part):
+            parts[i] = _held(part, numbers)
+    objects, graph = [parts[i] for i in places], None
+    if objects:
+        nnx = sys.modules["flax.nnx"]
+        graph, state = nnx.split(objects)  # together, so that what they share stays shared
+        for n, i in enumerate(places):
+            parts[i] = state[n] if n in state else nnx.State({})
+    return outline.unflatten(parts), Form(outline, tuple(places), graph), objects

@@ -1,0 +1,129 @@
+"""A call's arguments, sorted into static and traced, and named."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from meshpar.errors import ShardingError
+from meshpar.source import Line, caller
+from meshpar.trace.arrays import Static, to_arrays
+
+_Parameter = inspect.Parameter
+
+
+class Slot(NamedTuple):
+    """One argument of a call."""
+
+    name: str | None
+    index: int | None
+    by_keyword: bool
+    static: bool
+    donated: bool
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """What a path may start with."""
+        return tuple(str(label) for label in (self.name, self.index) if label is not None)
+
+
+class Signature:
+    def __init__(self, fn: Callable[..., Any], static: tuple[Any, Any], donated: tuple[Any, Any], line: Line) -> None:
+        """`static` and `donated` are each (argnums, argnames)."""
+        try:
+            parameters = list(inspect.signature(fn).parameters.values())
+        except (TypeError, ValueError):
+            parameters = [_Parameter("args", _Parameter.VAR_POSITIONAL), _Parameter("kwargs", _Parameter.VAR_KEYWORD)]
+        self._kinds = {parameter.name: parameter.kind for parameter in parameters}
+        self._positional = [p.name for p in parameters if p.kind <= _Parameter.POSITIONAL_OR_KEYWORD]
+        self._static, self._donated = self._chosen("static", *static, line), self._chosen("donate", *donated, line)
+        if both := self._static & self._donated:
+            raise ShardingError(
+                f"mp.jit at {line}: argument {min(both, key=str)!r} is both static and donated; keep one."
+            )
+
+    def _chosen(self, option: str, numbers: Any, names: Any, line: Line) -> frozenset[int | str]:
+        kinds, count, chosen = self._kinds.values(), len(self._positional), set()
+        for number in numbers if isinstance(numbers, Iterable) else () if numbers is None else (numbers,):
+            if not isinstance(number, int) or not (-count <= number < count or _Parameter.VAR_POSITIONAL in kinds):
+                raise ShardingError(
+                    f"mp.jit at {line}: {option}_argnums has {number!r}, but the function's positional parameters "
+                    f"are {self._positional}; give their indices, or use {option}_argnames."
+                )
+            chosen.add(number if number >= 0 or _Parameter.VAR_POSITIONAL in kinds else number + count)
+        for name in (names,) if isinstance(names, str) else names or ():
+            if name not in self._kinds and _Parameter.VAR_KEYWORD not in kinds:
+                raise ShardingError(
+                    f"mp.jit at {line}: {option}_argnames has {name!r}, but the function's parameters are "
+                    f"{list(self._kinds)}; use one of them."
+                )
+            chosen.add(self._positional.index(name) if name in self._positional else name)
+        return frozenset(chosen)
+
+    @functools.lru_cache(maxsize=64)  # noqa: B019  (a signature is small, and holds no function)
+    def slots(self, count: int, keywords: tuple[str, ...]) -> tuple[Slot, ...]:
+        names = self._positional
+        found: list[tuple[str | None, int | None, bool]] = [
+            (names[i] if i < len(names) else None, i, False) for i in range(count)
+        ]
+        found += [(name, i, True) for i, name in enumerate(names) if name in keywords]
+        found += [(name, None, True) for name in sorted(keywords) if name not in names]
+
+        def among(chosen: frozenset[int | str], name: str | None, index: int | None) -> bool:
+            return name in chosen or (index is not None and (index in chosen or index - count in chosen))
+
+        return tuple(Slot(*at, among(self._static, *at[:2]), among(self._donated, *at[:2])) for at in found)
+
+
+def abstract(leaf: Any) -> tuple[tuple[int, ...], Any, bool]:
+    """Shape, dtype and weak type."""
+    if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
+        leaf = jax.typeof(leaf)
+    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+    return leaf.shape, dtype, getattr(leaf, "weak_type", False)
+
+
+class Call:
+    def __init__(self, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.slots = signature.slots(len(args), tuple(kwargs))
+        values = [kwargs[str(slot.name)] if slot.by_keyword else args[i] for i, slot in enumerate(self.slots)]
+        self.statics = tuple(Static(v, type(v)) for slot, v in zip(self.slots, values) if slot.static)
+        traced = tuple(v for slot, v in zip(self.slots, values) if not slot.static)
+        self.arrays, self.form, self.objects = to_arrays(traced)
+        self.leaves, self.structure = jax.tree.flatten(self.arrays)
+        self.types = tuple(map(abstract, self.leaves))
+
+    @property
+    def traced_slots(self) -> list[Slot]:
+        return [slot for slot in self.slots if not slot.static]
+
+    def key(self) -> Hashable:
+        """Equal for calls that one plan serves."""
+        key = (self.slots, self.statics, self.structure, self.form.graph, self.types)
+        try:
+            hash(key)
+        except TypeError as error:
+            raise ShardingError(
+                f"the call at {caller()} has a static argument that cannot be hashed ({error}); "
+                "pass a tuple or a frozen dataclass, or make it an array."
+            ) from None
+        return key
+
+    def with_statics(self, traced: Iterable[Any]) -> tuple[Any, ...]:
+        """One value a slot."""
+        statics, others = iter(self.statics), iter(traced)
+        return tuple(next(statics).value if slot.static else next(others) for slot in self.slots)
+
+    def apply(self, fn: Callable[..., Any], traced: Iterable[Any]) -> Any:
+        pairs = list(zip(self.slots, self.with_statics(traced)))
+        return fn(
+            *(v for slot, v in pairs if not slot.by_keyword), **{str(s.name): v for s, v in pairs if s.by_keyword}
+        )
+
+    def forget_values(self) -> None:
+        """So that a plan keeps no array alive."""
+        self.arrays, self.leaves, self.objects = (), [], []

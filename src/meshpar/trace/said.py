@@ -1,0 +1,106 @@
+"""What is said about each argument. `specs` come first, then `shard_tensor`, Flax's metadata, and where it lies."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from meshpar.annotate.patterns import Leaf, Pattern, apply_patterns
+from meshpar.annotate.primitive import Annotation, Role
+from meshpar.annotate.trees import children, path_text
+from meshpar.graph.ir import ANNOTATION, Block, Value
+from meshpar.layout.spec import ANY, Spec, parse_spec
+from meshpar.mesh import ProcessMesh
+from meshpar.source import Line
+from meshpar.trace.call import Call
+
+
+def leaves_of(call: Call, patterns: list[Pattern], mesh: ProcessMesh) -> list[Leaf]:
+    """With what `specs` say. This comes before tracing, so that a bad spec is refused at once."""
+    paths, empty = [], []
+    for slot, tree in zip(call.traced_slots, call.arrays):
+        found = [path_text(keys) for keys, _ in jax.tree.leaves_with_path(tree)]
+        paths += [tuple(f"{label}/{path}" if path else label for label in slot.labels) for path in found]
+        empty += [label + path for path in (_empty_subtrees(tree) if patterns else ()) for label in slot.labels]
+    leaves = [Leaf(labels, shape, dtype) for labels, (shape, dtype, _) in zip(paths, call.types)]
+    apply_patterns(patterns, leaves, empty, mesh)
+    return leaves
+
+
+def _empty_subtrees(tree: Any) -> Iterator[str]:
+    if not jax.tree.leaves(tree):
+        yield ""
+    for key, child in children(tree) or ():
+        yield from (f"/{key}{path}" for path in _empty_subtrees(child))
+
+
+def fill_in(
+    leaves: list[Leaf], call: Call, block: Block, mesh: ProcessMesh, stage_axis: str | None, line: Line
+) -> None:
+    """Annotates the leaves that `specs` left alone, from the other sources."""
+    inside = _annotated_inside(block)
+    for leaf, param, array, boxed in zip(leaves, block.params, call.leaves, _flax_metadata(call.arrays)):
+        if leaf.annotation is not None:
+            continue
+        if param in inside:
+            leaf.annotation = inside[param]
+        elif boxed is not None and len(boxed) <= len(leaf.shape):
+            subject = f"{leaf.path} (Flax metadata {boxed})"
+            spec = parse_spec(boxed, subject).on_mesh(mesh, leaf.shape, subject)
+            leaf.annotation = Annotation(spec, Role.METADATA, line, leaf.path)
+        elif placed := _placement(array, mesh, {stage_axis, *(axis for s in leaf.spreads for axis in s.axes)}):
+            leaf.annotation = Annotation(placed, Role.PLACEMENT, line, leaf.path)
+
+
+def _annotated_inside(block: Block) -> dict[Value, Annotation]:
+    found: dict[Value, Annotation] = {}
+    for op in block.ops:
+        if op.name == ANNOTATION and op.params["annotation"].fixes_storage:
+            found.setdefault(op.inputs[0], op.params["annotation"])
+    return found
+
+
+def _placement(array: Any, mesh: ProcessMesh, ignored: set[str | None]) -> Spec | None:
+    """How `array` is split along axes that `mesh` has too. A `Spread` that put it there is no annotation."""
+    sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+    if not isinstance(sharding, jax.NamedSharding):
+        return None
+    shared = set(zip(mesh.dim_names, mesh.shape)) & set(sharding.mesh.shape.items())
+    usable = {name for name, size in shared if size > 1} - ignored
+    spec = parse_spec(sharding.spec, "an argument's sharding")
+    entries = tuple(ANY if entry is ANY else tuple(name for name in entry if name in usable) for entry in spec.entries)
+    return replace(spec, entries=entries) if any(entry and entry is not ANY for entry in entries) else None
+
+
+def _flax_metadata(tree: Any) -> Iterator[jax.P | None]:
+    """For each leaf, the spec on the NNX variable or Linen box around it."""
+    nnx, core = sys.modules.get("flax.nnx"), sys.modules.get("flax.core.meta")
+    boxes = (*([nnx.Variable] if nnx else []), *([core.Partitioned] if core else []))
+    for box in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, boxes)):
+        spec = _box_spec(box) if isinstance(box, boxes) else None
+        yield from [spec] * len(jax.tree.leaves(box))
+
+
+def _box_spec(box: Any) -> jax.P | None:
+    from flax import linen
+
+    is_logical = isinstance(box, linen.LogicallyPartitioned)
+    if isinstance(box, linen.Partitioned):
+        names, own_rules = box.names, getattr(box, "rules", None)
+    else:
+        metadata = box.get_metadata()
+        names, own_rules = (
+            metadata.get("out_sharding") or metadata.get("sharding_names"),
+            metadata.get("sharding_rules"),
+        )
+    names = getattr(names, "spec", names)
+    if not names:
+        return None
+    rules = (*(own_rules or ()), *linen.get_logical_axis_rules())
+    if is_logical:  # as in Flax, a logical name with no rule is not split
+        return linen.logical_to_mesh_axes(names, rules) if rules else None
+    renamed = dict(reversed(rules))
+    entries = [renamed.get(name, name) if isinstance(name, str) else name for name in names]
+    return jax.P(*(tuple(entry) if isinstance(entry, list) else entry for entry in entries))
