@@ -35,9 +35,9 @@ def platform_switch(platforms: Sequence[Any], branches: Sequence[Any], operands:
 
 
 def threefry_partitionable(eqn: Any) -> bool:
-    """The setting under which a random op was traced; 0.12.1 prefixed its name."""
-    context = eqn.ctx
-    return bool(getattr(context, "threefry_partitionable", None) or getattr(context, "jax_threefry_partitionable", 0))
+    """The setting under which a random op was traced. The versions keep it in `eqn.ctx` in different forms."""
+    with eqn.ctx.manager:
+        return bool(_config.threefry_partitionable.value)
 
 
 def needs_one_device(effect: Any) -> bool:

@@ -17,6 +17,7 @@ from meshpar.annotate.patterns import parse_patterns
 from meshpar.errors import ShardingError, ShardingWarning
 from meshpar.lower.executable import OtherArguments, argument_shardings, jitted, placed
 from meshpar.mesh import ProcessMesh, as_mesh, default_mesh
+from meshpar.pipeline.config import Pipeline
 from meshpar.planned import Planned, Request, plan_call
 from meshpar.report.plan import Plan
 from meshpar.report.summary import Summary
@@ -31,6 +32,7 @@ def jit(
     *,
     specs: Mapping[str, Any] | None = None,
     out_specs: Any = None,
+    pipeline: Pipeline | None = None,
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Sequence[str] = (),
     donate_argnums: int | Sequence[int] = (),
@@ -42,11 +44,13 @@ def jit(
     >>> step = mp.jit(train_step, mesh, specs={"batch/*": ["dp", ...], "params/*/w_in": [None, "tp"]})
 
     `specs` maps patterns over the arguments' paths to specs or `Spread`s, and `out_specs` is shaped like
-    the result. The other options mean what they do for `jax.jit`. The function has `.plan(*args)` and
-    `.lower(*args)`, which take arrays or `jax.ShapeDtypeStruct`s.
+    the result. `pipeline` runs the step in microbatches and stages. The other options mean what they do for
+    `jax.jit`. The function has `.plan(*args)` and `.lower(*args)`, which take arrays or `jax.ShapeDtypeStruct`s.
     """
     line, on = calling_line(), default_mesh() if mesh is None else as_mesh(mesh)
     patterns = parse_patterns(specs, line)
+    if pipeline is not None and not isinstance(pipeline, Pipeline):
+        raise ShardingError(f"mp.jit at {line}: pipeline is {pipeline!r}; give an mp.Pipeline(microbatches, ...).")
 
     def wrap(fn: Callable[..., Any]) -> Step:
         if not callable(fn) or isinstance(fn, ProcessMesh | jax.sharding.Mesh):
@@ -55,7 +59,7 @@ def jit(
                 "write mp.jit(fn, mesh), or decorate with @mp.jit(mesh=mesh)."
             )
         signature = Signature(fn, (static_argnums, static_argnames), (donate_argnums, donate_argnames), line)
-        return Step(Request(fn, signature, patterns, out_specs, line), on, compiler_options)
+        return Step(Request(fn, signature, patterns, out_specs, pipeline, line), on, compiler_options)
 
     return wrap if fn is None else wrap(fn)
 

@@ -9,6 +9,7 @@ from typing import Any
 from meshpar.annotate.patterns import Pattern
 from meshpar.layout.grid import Grid
 from meshpar.mesh import ProcessMesh
+from meshpar.pipeline.config import Pipeline
 from meshpar.planner.complete import Completion, complete
 from meshpar.planner.network import Boundary
 from meshpar.rules import Rules
@@ -26,6 +27,7 @@ class Request:
     signature: Signature
     patterns: list[Pattern]
     out_specs: Any
+    pipeline: Pipeline | None
     line: Line
 
 

@@ -103,4 +103,5 @@ def _nearest(pattern: Pattern, leaves: list[Leaf]) -> str:
     paths = [leaf.paths[-1 if by_index else 0] for leaf in leaves]
     if not paths:
         return "the step takes no arrays, so remove it."
-    return f"correct or remove it. The nearest paths are {', '.join(difflib.get_close_matches(pattern.text, paths, 5, 0))}."
+    nearest = difflib.get_close_matches(pattern.text, paths, 5, 0)
+    return f"correct or remove it. The nearest paths are {', '.join(nearest)}."

@@ -57,7 +57,7 @@ def _on_host(constant: Any) -> Any:
     if is_key(constant.dtype):
         with jax.ensure_compile_time_eval():
             return jax.random.wrap_key_data(
-                np.asarray(jax.random.key_data(constant)), impl=jax.random.key_impl(constant)
+                jnp.asarray(np.asarray(jax.random.key_data(constant))), impl=jax.random.key_impl(constant)
             )
     return np.asarray(constant)
 
@@ -170,7 +170,7 @@ class _Importer:
     def _constraint(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
         params, outputs = eqn.params, list(inputs)
         for i, sharding in enumerate(params.get("devices") or [params.get("sharding") or params.get("dst_sharding")]):
-            if isinstance(sharding, jax.NamedSharding) and sharding.mesh.axis_names and not self._in_kernel:
+            if _says_something(eqn.primitive.name, sharding) and not self._in_kernel:
                 role = Role.COTANGENT if site.phase == "backward" else Role.CONSTRAINT
                 annotation = Annotation(parse_spec(sharding, f"{eqn.primitive.name} at {site.line}"), role, site.line)
                 outputs[i] = inputs[i].like()
@@ -189,6 +189,13 @@ class _Importer:
         outputs = self._control(KERNEL, eqn, inputs, site, ops, [], body=body, annotations=annotations, mesh=mesh)
         ops[-1].effectful = any("callback" in op.name or "debug" in op.name for op in body.walk() if op.effectful)
         return outputs
+
+
+def _says_something(name: str, sharding: Any) -> bool:
+    """`reshard` speaks of explicit axes only; JAX emits it by itself, with an empty spec, under any mesh."""
+    if not isinstance(sharding, jax.NamedSharding):
+        return False
+    return bool(sharding.mesh.explicit_axes if name == "reshard" else sharding.mesh.axis_names)
 
 
 def _converted(fill: Any, dtype: Any) -> Any:

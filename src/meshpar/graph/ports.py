@@ -18,10 +18,10 @@ OUTSIDE = -1
 
 
 class End(NamedTuple):
-    """Position `index` of a region, or of the op itself."""
+    """A position in a region, or in the op itself."""
 
     region: int
-    index: int
+    position: int
 
 
 @dataclass(frozen=True)

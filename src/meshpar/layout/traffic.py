@@ -23,4 +23,4 @@ class Transfer(NamedTuple):
     axes: Axes
     shape: Shape
     bytes_sent: float
-    count: int = 1
+    times: int = 1

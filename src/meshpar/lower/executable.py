@@ -26,7 +26,7 @@ def argument_shardings(planned: Planned) -> list[jax.NamedSharding]:
 
 
 def placed(leaves: Sequence[Any], shardings: Sequence[jax.NamedSharding], copy: bool = False) -> list[Any]:
-    """`leaves` on the mesh. With `copy`, none that moves shares memory with its original, which a donation would free."""
+    """`leaves` on the mesh. With `copy`, none that moves shares memory with its original, for a donation to free."""
     found = list(leaves)
     moving = [i for i, (x, to) in enumerate(zip(leaves, shardings)) if not _is_placed(x, to)]
     moved = jax.device_put([leaves[i] for i in moving], [shardings[i] for i in moving], may_alias=not copy)

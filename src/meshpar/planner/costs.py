@@ -83,7 +83,7 @@ class Costs:
             for option in menu.options:
                 tensors = zip(node.writes, option.writes) if node.writes else zip(node.reads, option.reads)
                 cost = LOCAL_BYTE * sum(value.nbytes / piece_count(layout, grid.sizes) for value, layout in tensors)
-                cost += sum(transfer.count * (transfer.bytes_sent + LAUNCH) for transfer in option.transfers)
+                cost += sum(transfer.times * (transfer.bytes_sent + LAUNCH) for transfer in option.transfers)
                 if keep_split:
                     held = option.writes[0] if node.crosses_loop else option.reads[0]
                     turns = self._network.weight[node.writes[0]] if node.crosses_loop else 1

@@ -79,7 +79,8 @@ class Reduction:
         return chosen
 
     def _eliminate(self, queue: deque[int]) -> dict[int, None]:
-        own, edges, touched = self.core.own, self.core.edges, {}
+        own, edges = self.core.own, self.core.edges
+        touched: dict[int, None] = {}
         while queue:
             variable = queue.popleft()
             if variable not in own or (len(edges[variable]) > 2 and len(own[variable]) > 1):

@@ -123,7 +123,7 @@ class _Builder:
         return Run(op, self._operands(op, option.reads), list(map(self._define, op.outputs)), node.rule, option)
 
     def _control(self, op: Op) -> Run:
-        wanted = {}
+        wanted: dict[tuple[int, int], Layout] = {}
         for node in self._choices.network.of_op[op]:
             wanted.update(zip(node.port.reads if node.port else (), self._choices.options[node].reads))
         operands = self._operands(op, [wanted[OUTSIDE, i] for i in range(len(op.inputs))])

@@ -51,7 +51,8 @@ class Reach:
         self._pending = self._may_pend()
 
     def menus(self) -> dict[Node, Menu]:
-        menus, found = Menus(self.grid), {}
+        menus = Menus(self.grid)
+        found: dict[Node, Menu] = {}
         for node in self.network.nodes:
             choices = [list(along) for along in self._splits[node]]
             for axis, reduction in sorted(self._passed(node, self._pending)):

@@ -33,7 +33,7 @@ class Collective:
 
 class Visit(NamedTuple):
     step: Move | Run
-    count: int
+    times: int
     share: float
     """Of the devices, that run it: in a pipeline, only its stage's."""
 

@@ -17,7 +17,7 @@ from meshpar.report.summary import Summary
 
 
 class Plan:
-    """From `step.plan(*args)`. Figures are for one device and one step. Only `shardings`, `place` and `create` need devices."""
+    """From `step.plan(*args)`. Figures are for a device and step. `shardings`, `place` and `create` need devices."""
 
     def __init__(self, planned: Planned) -> None:
         self._planned, self._summary = planned, Summary(planned)

@@ -16,7 +16,7 @@ _MOST_COLLECTIVES, _MOST_ARGUMENTS, _WIDTH = 10, 24, 110
 
 
 def _table(title: str, header: list[str], rows: list[list[str]], most: int) -> Table:
-    table = Table(Text(title), *header, box=None, pad_edge=False)
+    table = Table(title, *header, box=None, pad_edge=False)
     for column in table.columns:
         column.no_wrap = True
     for row in rows[:most]:

@@ -103,7 +103,7 @@ def _tensors(planned: Planned, completed: bool) -> Tensors:
 
 
 def _as_given(annotation: Annotation | None, value: Value, mesh: ProcessMesh, mesh_given: bool = False) -> DistAttr:
-    spec = annotation and annotation.spec.on_mesh(mesh, value.shape, annotation.subject)
+    spec = annotation.spec.on_mesh(mesh, value.shape, annotation.subject) if annotation else None
     return attr_of_spec(spec, len(value.shape), mesh, mesh_given)
 
 

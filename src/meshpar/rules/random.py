@@ -44,7 +44,7 @@ def _draw_locally(local: Local, keys: Array) -> list[Array]:
     if shape[keys.ndim :] == tuple(op.params["shape"]):
         return op.bind(keys)
     data = jax.random.key_data(keys)
-    words = (lax.broadcast_in_dim(data[..., i], shape, range(keys.ndim)) for i in range(2))
+    words = (lax.expand_dims(data[..., i], range(keys.ndim, len(shape)) if keys.ndim else ()) for i in range(2))
     high, low = threefry2x32_p.bind(*words, *_element_numbers(local, keys.ndim))
     if len(op.outputs) == 2:
         return [high, low]

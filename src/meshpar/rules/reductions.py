@@ -27,7 +27,7 @@ def _pending_kind(op: Op) -> Reduction | None:
     if op.name == "reduce_sum":
         return "sum" if holds_partial_sums(dtype) else None
     kinds: dict[str, Reduction] = {"reduce_max": "max", "reduce_min": "min"}
-    if dtype == bool:
+    if dtype == jnp.bool:
         kinds |= {"reduce_or": "max", "reduce_and": "min"}
     return None if jnp.issubdtype(dtype, jnp.complexfloating) else kinds.get(op.name)
 

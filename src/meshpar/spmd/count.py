@@ -1,6 +1,6 @@
 """Finds the collectives in code that runs on each device."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ import jax
 from meshpar.graph.importer import import_jaxpr
 from meshpar.graph.ir import SCAN, Block, Op
 from meshpar.graph.simplify import prune
-from meshpar.layout.grid import Grid
+from meshpar.layout.grid import Axes, Grid
 from meshpar.layout.traffic import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, REDUCE_SCATTER, Transfer, sent_per_byte
 from meshpar.spmd.kernel import AXIS_PARAMS, kernel_axes, names_in
 
@@ -32,7 +32,7 @@ def transfers_of_kernel(op: Op, grid: Grid) -> tuple[Transfer, ...]:
     return tuple(_transfers(op.params["body"], kernel_axes(op, grid), grid, 1))
 
 
-def _transfers(block: Block, named: dict[str, tuple[int, ...]], grid: Grid, count: int) -> Iterator[Transfer]:
+def _transfers(block: Block, named: Mapping[str, Axes], grid: Grid, count: int) -> Iterator[Transfer]:
     for op in block.ops:
         for region in op.regions:
             yield from _transfers(region, named, grid, count * (op.params["length"] if op.name == SCAN else 1))

@@ -113,7 +113,7 @@ def _flip_negatives(bits: Array) -> Array:
 
 def identity(reduction: Reduction, dtype: Any) -> np.ndarray:
     """The value that leaves others unchanged under `reduction`."""
-    if reduction == "sum" or dtype == bool:
+    if reduction == "sum" or dtype == jnp.bool:
         return np.asarray(reduction == "min").astype(dtype)
     if jnp.issubdtype(dtype, jnp.integer):
         return np.asarray(jnp.iinfo(dtype).min if reduction == "max" else jnp.iinfo(dtype).max, dtype)

@@ -13,11 +13,11 @@ from meshpar.spmd.device import Device
 
 
 class Rows(NamedTuple):
-    """`count` rows from global row `start` go to row `at` of the result on device `receiver`."""
+    """`length` rows from global row `start` go to row `at` of the result on device `receiver`."""
 
     receiver: int
     start: int
-    count: int
+    length: int
     at: int
 
 
@@ -27,7 +27,7 @@ def fetch_rows(device: Device, x: Array, dim: int, axes: Axes, wanted: Sequence[
     pick = functools.partial(_pick, device, axes, devices)
     for messages in _rounds(list(_by_sender(wanted, block, devices))):
         remote = any(sender != rows.receiver for sender, rows in messages)
-        width = max(rows.count for _, rows in messages) if remote else block
+        width = max(rows.length for _, rows in messages) if remote else block
         starts = {sender: min(rows.start, block - width) for sender, rows in messages}
         received = x
         if remote:
@@ -41,7 +41,7 @@ def fetch_rows(device: Device, x: Array, dim: int, axes: Axes, wanted: Sequence[
         )
         row = lax.broadcasted_iota(np.int32, into.shape, dim)
         first = pick({rows.receiver: rows.at for _, rows in messages})
-        end = pick({rows.receiver: rows.at + rows.count for _, rows in messages}, absent=0)
+        end = pick({rows.receiver: rows.at + rows.length for _, rows in messages}, absent=0)
         into = jnp.where((first <= row) & (row < end), aligned, into)
     return into
 
@@ -63,7 +63,7 @@ def _by_sender(wanted: Sequence[Rows], block: int, devices: int) -> Iterator[tup
 def _rounds(messages: list[tuple[int, Rows]]) -> list[list[tuple[int, Rows]]]:
     """Groups in which a device sends once and receives once. Rows that stay on their device have their own."""
     rounds: list[tuple[bool, set[int], set[int], list[tuple[int, Rows]]]] = []
-    for sender, rows in sorted(messages, key=lambda m: (-m[1].count, m[1].receiver - m[0])):
+    for sender, rows in sorted(messages, key=lambda m: (-m[1].length, m[1].receiver - m[0])):
         stays = sender == rows.receiver
         free = (r for r in rounds if r[0] == stays and sender not in r[1] and rows.receiver not in r[2])
         chosen = next(free, None)

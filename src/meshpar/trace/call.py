@@ -20,7 +20,7 @@ class Slot(NamedTuple):
     """One argument of a call."""
 
     name: str | None
-    index: int | None
+    position: int | None
     by_keyword: bool
     static: bool
     donated: bool
@@ -28,7 +28,7 @@ class Slot(NamedTuple):
     @property
     def labels(self) -> tuple[str, ...]:
         """What a path may start with."""
-        return tuple(str(label) for label in (self.name, self.index) if label is not None)
+        return tuple(str(label) for label in (self.name, self.position) if label is not None)
 
 
 class Signature:
@@ -47,7 +47,8 @@ class Signature:
             )
 
     def _chosen(self, option: str, numbers: Any, names: Any, line: Line) -> frozenset[int | str]:
-        kinds, count, chosen = self._kinds.values(), len(self._positional), set()
+        kinds, count = self._kinds.values(), len(self._positional)
+        chosen: set[int | str] = set()
         for number in numbers if isinstance(numbers, Iterable) else () if numbers is None else (numbers,):
             if not isinstance(number, int) or not (-count <= number < count or _Parameter.VAR_POSITIONAL in kinds):
                 raise ShardingError(

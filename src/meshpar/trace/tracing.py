@@ -79,7 +79,7 @@ def output_annotations(traced: Traced, out_specs: Any, mesh: ProcessMesh, line: 
     subject = f"out_specs at {line}"
     specs = spec_per_leaf(out_specs, traced.shapes[0], subject)
     checked = [spec and spec.on_mesh(mesh, value.shape, subject) for spec, value in zip(specs, traced.block.results)]
-    found = [spec and Annotation(spec, Role.OUTPUT, line) for spec in checked]
+    found = [Annotation(spec, Role.OUTPUT, line) if spec else None for spec in checked]
     return found + [None] * (len(traced.block.results) - len(found))
 
 
