@@ -7,6 +7,9 @@ from meshpar.jit import jit
 from meshpar.layout.dist_attr import DistAttr
 from meshpar.layout.spec import ANY
 from meshpar.mesh import Group, ProcessMesh, Topology
+from meshpar.pipeline.config import Pipeline
+from meshpar.pipeline.labels import stage
+from meshpar.pipeline.per_microbatch import per_microbatch
 from meshpar.pipeline.schedule import Schedule
 from meshpar.pipeline.segment import segment
 from meshpar.report.plan import Plan
@@ -16,6 +19,7 @@ __all__ = [
     "ANY",
     "DistAttr",
     "Group",
+    "Pipeline",
     "Plan",
     "ProcessMesh",
     "Schedule",
@@ -23,8 +27,10 @@ __all__ = [
     "Spread",
     "Topology",
     "jit",
+    "per_microbatch",
     "register_rule",
     "segment",
     "shard_op",
     "shard_tensor",
+    "stage",
 ]

@@ -6,8 +6,9 @@ from typing import Any
 from jax import lax
 
 from meshpar.graph.evaluate import apply, at_site, constant, run_control
-from meshpar.graph.ir import KERNEL
+from meshpar.graph.ir import KERNEL, PIPELINE
 from meshpar.layout.route import DEFER
+from meshpar.pipeline.executor import run_pipeline
 from meshpar.planner.program import Copy, Move, Program, Run
 from meshpar.rules import Local
 from meshpar.spmd.device import Device
@@ -42,6 +43,8 @@ def _move(move: Move, read: Callable[[Copy], Any], device: Device) -> Any:
 
 def run_op(run: Run, operands: list[Any], device: Device) -> Sequence[Any]:
     op = run.op
+    if op.name == PIPELINE:
+        return run_pipeline(run, operands, device, run_program)
     if op.name == KERNEL:
         return run_kernel(op, operands, device)
     if run.rule is None or run.option is None:

@@ -27,6 +27,7 @@ from meshpar.layout.traffic import Transfer
 from meshpar.planner.demands import demand_of
 from meshpar.planner.network import Kind, Node
 from meshpar.rules import Local, Rule, Unsupported
+from meshpar.rules.rule import Dims
 from meshpar.spmd.count import transfers_in, transfers_of_kernel
 from meshpar.spmd.device import Device
 
@@ -163,3 +164,20 @@ def layouts_of(rule: Rule, chosen: Sequence[Choice]) -> tuple[tuple[Layout, ...]
     """What an op reads and writes under these choices."""
     reads = tuple(_read(rule, i, chosen) for i in range(len(rule.operands)))
     return reads, tuple(_written(rule, i, chosen) for i in range(len(rule.results)))
+
+
+def choice_for(rule: Rule, operand: int, placement: Placement, size: int) -> Choice:
+    """The choice, along an axis of `size`, under which an op reads `operand` at `placement`; None if there is none."""
+    return factor_at(rule, rule.operands[operand], placement, size) if isinstance(placement, Split) else placement
+
+
+def factor_at(rule: Rule, dims: Dims, split: Split, size: int) -> tuple[int, int] | None:
+    """The inverse of `Rule.split_of`."""
+    outer = split.outer
+    for factor in dims[split.dim]:
+        if rule.sizes[factor] % (outer * size) == 0:
+            return None if factor in rule.whole else (factor, outer)
+        outer, misaligned = divmod(outer, rule.sizes[factor])
+        if misaligned:
+            break
+    return None

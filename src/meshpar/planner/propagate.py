@@ -41,8 +41,8 @@ class Marks:
         """Where the grid should be cut, because an axis lies across two factors."""
         self._queue: deque[tuple[int, Mark, bool]] = deque()
 
-    def seed(self, origin: Origin, mark: Mark) -> None:
-        self._add(self.classes.of(origin.value, origin.dim), mark, origin, mark.axis != self.grid.time)
+    def seed(self, origin: Origin, mark: Mark, may_slide: bool = True) -> None:
+        self._add(self.classes.of(origin.value, origin.dim), mark, origin, may_slide)
 
     def at(self, value: Value, dim: int) -> dict[Mark, Origin]:
         return self.on.get(self.classes.of(value, dim), {})
@@ -98,7 +98,7 @@ class Marks:
     def _cut(self, axis: int, major: float) -> bool:
         """Asks for `axis` in two pieces, the first of size `major`, if that can be."""
         grid = self.grid
-        if axis in grid.stages or major <= 1 or major % 1 or grid.sizes[axis] % major:
+        if axis in (*grid.stages, grid.time) or major <= 1 or major % 1 or grid.sizes[axis] % major:
             return False
         cut = grid.span(axis).end // int(major)
         if len(grid.devices) + len(self.cuts | {cut}) > _MOST_AXES or not grid.can_cut(self.cuts | {cut}):

@@ -39,7 +39,8 @@ class Reach:
         if grid.time is not None:
             for value in network.writer:
                 if isinstance(value.in_time, Split):
-                    self.marks.seed(Origin(None, value, value.in_time.dim), Mark(grid.time, value.in_time.outer))
+                    origin = Origin(None, value, value.in_time.dim)
+                    self.marks.seed(origin, Mark(grid.time, value.in_time.outer), may_slide=False)
             self.marks.make_way_for_time()
         self._demands = {
             node: demand_of(*node.said[0], grid)

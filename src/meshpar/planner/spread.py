@@ -12,6 +12,7 @@ from meshpar.layout.grid import Axes
 from meshpar.layout.layout import Split
 from meshpar.planner.demands import Demand
 from meshpar.planner.network import Kind, Network, Node
+from meshpar.planner.options import factor_at
 from meshpar.planner.propagate import Marks
 
 
@@ -94,17 +95,8 @@ class Spreading:
             return []
         if axis in self._grid.stages and node.in_stage and (not node.crosses_loop or value in self._network.staged):
             return []
-        outer, found = split.outer, None
-        for factor in next(dims for other, dims in tensors if other is value)[split.dim]:
-            if rule.sizes[factor] % (outer * self._grid.sizes[axis]) == 0:
-                found = None if factor in rule.whole else factor
-                break
-            outer, misaligned = divmod(outer, rule.sizes[factor])
-            if misaligned:
-                break
-        if found is None or (found, outer) in self.on.get(node, {}).get(axis, ()):
+        found = factor_at(rule, next(dims for other, dims in tensors if other is value), split, self._grid.sizes[axis])
+        if found is None or found in self.on.get(node, {}).get(axis, ()):
             return []
-        self.on.setdefault(node, {}).setdefault(axis, []).append((found, outer))
-        return [
-            (other, at) for other, dims in tensors if (at := rule.split_of(dims, found, outer)) and other is not value
-        ]
+        self.on.setdefault(node, {}).setdefault(axis, []).append(found)
+        return [(other, at) for other, dims in tensors if (at := rule.split_of(dims, *found)) and other is not value]

@@ -11,6 +11,7 @@ from meshpar.graph.site import Site
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import local_shape
 from meshpar.layout.traffic import Transfer
+from meshpar.pipeline.wiring import Wiring
 from meshpar.planner.program import Move, Program, Run
 from meshpar.source import Line
 
@@ -60,32 +61,32 @@ def source_text(line: Line) -> str:
     return f"{line.file}:{line.number}"
 
 
-def _transfers(step: Move | Run, grid: Grid) -> list[Transfer]:
-    if isinstance(step, Run):
-        return list(step.option.transfers) if step.option else []
-    value = step.source.value
-    shape = local_shape(value.shape, step.source.layout, grid.sizes)
-    return [Transfer(step.step.kind, step.step.axes, shape, step.step.sent * value.nbytes)]
+def _transfers(step: Move | Run, grid: Grid) -> list[tuple[Transfer, Site | None]]:
+    if isinstance(step, Move):
+        value = step.source.value
+        shape = local_shape(value.shape, step.source.layout, grid.sizes)
+        return [(Transfer(step.step.kind, step.step.axes, shape, step.step.sent * value.nbytes), None)]
+    if step.op.name == PIPELINE:
+        return list(Wiring(step, grid).transfers())
+    return [(transfer, None) for transfer in step.option.transfers] if step.option else []
 
 
 def collectives(program: Program, grid: Grid, fallback: Line) -> list[Collective]:
-    found = []
-    for step, count, share in visits(program, grid):
-        for kind, axes, shape, sent, own_count in _transfers(step, grid):
-            if sent and count * own_count:
-                site = site_of(step)
-                line, total = line_of(site, fallback), sent * own_count * count * share
+    found, halos = [], set()
+    for step, times, share in visits(program, grid):
+        transfers = _transfers(step, grid)
+        if transfers and isinstance(step, Run) and step.op.name == "conv_general_dilated":
+            # A kernel's gradient fetches the halo that the forward pass did, and XLA sends it once.
+            halo = (step.operands[0], *transfers)
+            transfers = [] if halo in halos and step.op.site.phase == "backward" else transfers
+            halos.add(halo)
+        for (kind, axes, shape, sent, own_times), own_site in transfers:
+            if sent and (count := times * own_times):
+                site = own_site or site_of(step)
+                line, names = line_of(site, fallback), grid.describe(axes)
                 found.append(
                     Collective(
-                        kind,
-                        grid.describe(axes),
-                        shape,
-                        count * own_count,
-                        total,
-                        source_text(line),
-                        site.phase,
-                        line,
-                        step,
+                        kind, names, shape, count, sent * count * share, source_text(line), site.phase, line, step
                     )
                 )
     return found

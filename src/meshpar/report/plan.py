@@ -11,6 +11,8 @@ import jax
 from meshpar.layout.dist_attr import attr_of_layout
 from meshpar.lower import placing
 from meshpar.lower.executable import argument_shardings
+from meshpar.pipeline.build import Stage
+from meshpar.pipeline.schedule import Schedule
 from meshpar.planned import Planned
 from meshpar.report import figures, text, views
 from meshpar.report.summary import Summary
@@ -79,6 +81,15 @@ class Plan:
     def repeated_flops(self) -> float:
         """The matmul and convolution work that other devices do just the same."""
         return self._summary.repeated_flops
+
+    @property
+    def stages(self) -> list[Stage]:
+        """Of the pipeline; none without one."""
+        return list(self._planned.pipelined.stages) if self._planned.pipelined else []
+
+    @property
+    def schedule(self) -> Schedule | None:
+        return self._planned.pipelined.schedule if self._planned.pipelined else None
 
     def place(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The step's arguments, or the leading ones, on the mesh. NNX objects are updated in place."""

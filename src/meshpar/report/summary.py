@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
+from meshpar.pipeline.wiring import Wiring
 from meshpar.planned import Planned
 from meshpar.planner.memory import local_bytes, profile
 from meshpar.report import figures
@@ -54,7 +55,8 @@ class Summary:
         ]
         reused = frozenset(program.results[r] for r, p in self.planned.boundary.state.items() if donated[p])
         return Memory(
-            sum(local_bytes(copy, sizes) for copy in program.params), profile(program, sizes, lambda _: 0, reused)
+            sum(local_bytes(copy, sizes) for copy in program.params),
+            profile(program, sizes, lambda run: Wiring(run, self.grid).nbytes, reused),
         )
 
     def warnings(self) -> list[str]:

@@ -1,0 +1,95 @@
+"""Finds the batch, and where in its leading dimension the microbatches lie."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from meshpar.annotate.patterns import Leaf
+from meshpar.annotate.trees import is_key
+from meshpar.errors import ShardingError
+from meshpar.graph.ir import Block, Value
+from meshpar.layout.grid import Grid
+from meshpar.layout.layout import Split
+from meshpar.pipeline.per_microbatch import Slices
+from meshpar.pipeline.timing import Timing, Timings, When
+from meshpar.planner.demands import demand_of
+from meshpar.planner.network import Boundary, Network, Node
+from meshpar.planner.propagate import Mark, Marks, Origin
+from meshpar.planner.reach import propagate
+from meshpar.rules import Rules
+
+
+def sort_by_time(block: Block, boundary: Boundary, batch: Sequence[bool], grid: Grid, rules: Rules) -> Timings:
+    network = Network(block, boundary, rules)
+    marks = propagate(network, grid)
+    grid, slices = marks.grid, grid.sizes[-1]
+    raw_keys = {op.inputs[0] for op in block.walk() if op.name == "random_wrap"}
+    cut = {
+        param: leaf
+        for param, leaf, in_batch in zip(block.params, boundary.leaves, batch)
+        if in_batch and param.shape and not is_key(param.dtype) and param not in raw_keys
+    }
+    if not cut:
+        raise ShardingError(
+            "the pipeline has no batch to cut: its batch arguments hold only scalars and keys. Name the argument "
+            "that holds the examples, as in mp.Pipeline(..., batch='batch')."
+        )
+    for param, leaf in cut.items():
+        _check_size(param, leaf, grid)
+    for given in dict.fromkeys(op.site.innermost(Slices) for op in block.walk()):
+        if given is not None and given.count % slices:
+            raise ShardingError(
+                f"per_microbatch at {given.line} takes {given.count} slices, but the pipeline runs {slices} "
+                f"(microbatches x overlap); make n a multiple of {slices}."
+            )
+    # Cutting each device's own rows moves nothing. `per_microbatch` needs contiguous slices, though.
+    within_devices = {param: _rows_split_over(marks, param, slices) for param in cut}
+    if set(within_devices.values()) != {1}:
+        try:
+            return _timings(block, network, marks, within_devices)
+        except ShardingError:
+            pass
+    return _timings(block, network, marks, dict.fromkeys(cut, 1))
+
+
+def _check_size(param: Value, leaf: Leaf, grid: Grid) -> None:
+    splits = demand_of(leaf.annotation, param, grid).splits if leaf.annotation else ()
+    axes = [axis for axis, split in splits if split.dim == 0 and axis not in grid.stages]
+    rows, parts = param.shape[0], grid.sizes[-1] * grid.size(axes)
+    if not rows or rows % parts:
+        devices = f" on each of {grid.size(axes)} devices along {'*'.join(grid.describe(axes))}" if axes else ""
+        raise ShardingError(
+            f"{leaf.path} has {rows} rows, which {grid.sizes[-1]} microbatches{devices} do not divide; pad the batch "
+            f"to {max(-(-rows // parts), 1) * parts}, change the number of microbatches, or name another argument "
+            "with Pipeline(batch=...)."
+        )
+
+
+def _rows_split_over(marks: Marks, param: Value, slices: int) -> int:
+    grid = marks.grid
+    ways = math.lcm(*(outer * grid.sizes[axis] for axis, outer in marks.at(param, 0) if axis not in grid.stages))
+    return ways if param.shape[0] % (ways * slices) == 0 else 1
+
+
+def _timings(block: Block, network: Network, annotated: Marks, outers: dict[Value, int]) -> Timings:
+    marks = Marks(annotated.classes, annotated.grid)
+    for param, outer in outers.items():
+        marks.seed(Origin(None, param, 0), Mark(len(marks.grid.devices), outer))
+    marks.spread()
+
+    def reads_batch(node: Node) -> bool:
+        return any(timings.of(value).from_batch for value in node.reads)
+
+    starts: list[Callable[[Node], bool]] = [lambda node: bool(node.rule.flops), reads_batch]
+    for starts_loop in starts:  # a step with no matmul loops over all that reads the batch
+        timings = Timings(network, marks, starts_loop)
+        timings.values.update((param, Timing(When.BEFORE, Split(0, outer), True)) for param, outer in outers.items())
+        timings.analyse(block)
+        timings.check(block)
+        if When.LOOP in timings.ops.values():
+            return timings
+    raise ShardingError(
+        "the pipeline's loop would be empty: no op of the step can work on one microbatch of the batch alone. Name "
+        "the argument that holds the examples with Pipeline(batch=...), or remove the pipeline."
+    )

@@ -1,0 +1,116 @@
+"""`per_microbatch`: for losses whose examples are coupled."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from meshpar.annotate.scopes import labelled
+from meshpar.annotate.trees import is_array, is_key, path_text
+from meshpar.errors import ShardingError
+from meshpar.mesh.checks import is_integer
+from meshpar.pipeline.config import Batch, checked_batch
+from meshpar.source import Line, calling_line
+
+
+@dataclass(frozen=True)
+class Slices:
+    count: int
+    line: Line
+
+
+def per_microbatch(
+    loss_fn: Callable[..., Any], n: int, *, batch: Batch = -1, reduce: str = "mean", has_aux: bool = False
+) -> Callable[..., Any]:
+    """The mean (or `"sum"`) of `loss_fn` over `n` contiguous slices of the batch. It equals
+
+        sum(loss_fn(params, part) for part in jnp.split(batch, n)) / n
+
+    Batch norm and the like then see one slice, as they must in a pipeline; `n` is a multiple of its
+    microbatch count. This is plain JAX, and means the same without meshpar. With `has_aux`, the aux of
+    the slices is stacked. A typed key in `batch` is folded with the slice's index.
+    """
+    line = calling_line()
+    subject = f"per_microbatch at {line}"
+    chosen = checked_batch(batch, subject)
+    if not is_integer(n) or n < 1:
+        raise ShardingError(f"{subject}: n is {n!r}; give an integer of at least 1.")
+    if reduce not in ("mean", "sum"):
+        raise ShardingError(f"{subject}: reduce is {reduce!r}; give 'mean' or 'sum'.")
+
+    @functools.wraps(loss_fn, updated=())
+    def sliced(*args: Any, **kwargs: Any) -> Any:
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        keys = [_find(loss_fn, one, len(args), kwargs, subject) for one in chosen]
+        _refuse_fp8_state(given, subject)
+        pairs, structure = jax.tree.flatten_with_path([given[key] for key in keys])
+        stacks = {i: _stacked(leaf, n, path, subject) for i, (path, leaf) in enumerate(pairs) if _varies(leaf)}
+        if not stacks:
+            raise ShardingError(f"{subject}: argument {chosen[0]!r} has no array to cut; name the batch with `batch=`.")
+
+        def one(parts: dict[int, Any]) -> Any:
+            leaves = (parts.get(i, leaf) for i, (_, leaf) in enumerate(pairs))
+            values = {**given, **dict(zip(keys, structure.unflatten(leaves)))}
+            return loss_fn(*(values[i] for i in range(len(args))), **{key: values[key] for key in kwargs})
+
+        try:
+            with labelled("per_microbatch", Slices(int(n), line)):
+                results = jax.vmap(one)(stacks)
+        except Exception as error:
+            if type(error).__name__ != "TraceContextError":
+                raise
+            raise ShardingError(
+                f"{subject}: the loss changes NNX state, such as batch statistics or an Rngs count, and each slice "
+                "would change it differently. Inside the loss work on nnx.clone(model), return what changed as aux, "
+                "and put the dropout key in the batch."
+            ) from error
+        if has_aux and not (isinstance(results, tuple | list) and len(results) == 2):
+            raise ShardingError(f"{subject}: with has_aux=True the loss must return a pair, (loss, aux).")
+        loss = jax.tree.map(lambda x: x.mean(0) if reduce == "mean" else x.sum(0), results[0] if has_aux else results)
+        return (loss, results[1]) if has_aux else loss
+
+    return sliced
+
+
+def _find(fn: Callable[..., Any], which: int | str, count: int, kwargs: dict[str, Any], subject: str) -> int | str:
+    try:
+        names = list(inspect.signature(fn).parameters)
+    except (TypeError, ValueError):
+        names = []
+    passed: list[int | str] = [*range(count), *(name for name in names[count:] if name in kwargs)]
+    if which in kwargs or which in names[:count]:
+        return which if which in kwargs else names.index(str(which))
+    if isinstance(which, str) or not -len(passed) <= which < len(passed):
+        raise ShardingError(
+            f"{subject}: batch={which!r}, but the loss is called with {names[: len(passed)] or passed}."
+        )
+    return passed[which]
+
+
+def _varies(leaf: Any) -> bool:
+    return is_array(leaf) and (bool(leaf.shape) or is_key(leaf.dtype))
+
+
+def _stacked(leaf: Any, n: int, path: Any, subject: str) -> Any:
+    if not leaf.shape:
+        return jax.vmap(jax.random.fold_in, (None, 0))(leaf, jnp.arange(n))
+    if leaf.shape[0] % n:
+        raise ShardingError(
+            f"{subject}: {path_text(path[1:]) or 'the batch'} has {leaf.shape[0]} rows, which {n} slices do not divide; "
+            f"pad it to {-(-leaf.shape[0] // n) * n}, or change n. (A key must be typed: use jax.random.key.)"
+        )
+    return jnp.reshape(leaf, (n, leaf.shape[0] // n, *leaf.shape[1:]))
+
+
+def _refuse_fp8_state(arguments: Any, subject: str) -> None:
+    """Flax returns the next FP8 scales as gradients, and those of the slices would be added up."""
+    for path, _ in jax.tree.leaves_with_path(list(arguments.values())):
+        if "_overwrite_with_gradient" in path_text(path):
+            raise ShardingError(
+                f"{subject}: {path_text(path)} is Flax's FP8 state, which the slices would sum. A pipeline handles "
+                "it by itself, so remove per_microbatch, or else the FP8 ops."
+            )
