@@ -47,27 +47,30 @@ class Spreading:
         demand = self._demands.get(node) or Demand((), frozenset(range(len(value.shape))))
         if not axes or not value.nbytes or any(axis in axes for axis, _ in demand.splits):
             return
-        ranked = sorted(self._candidates(value, demand, axes))
+        spreads = node.leaf.spreads if node.leaf else []
+        reserved = {axis for spread in spreads for name in spread.axes for axis in self._grid.named(name)}
+        ranked = sorted(self._candidates(value, demand, axes, reserved))
         if ranked:
-            *_, split = ranked[0]
+            _, split, major = ranked[0]
             pieces = [(axis, Split(split.dim, split.outer * self._grid.size(axes[:i]))) for i, axis in enumerate(axes)]
-            self._demands[node] = demand._replace(splits=(*demand.splits, *pieces))
+            self._demands[node] = demand._replace(splits=(*demand.splits, *major, *pieces))
             self._flood(node, value, axes, split)
 
-    def _candidates(self, value: Value, demand: Demand, axes: Axes) -> Iterator[tuple[tuple[bool, ...], Split]]:
+    def _candidates(
+        self, value: Value, demand: Demand, axes: Axes, reserved: set[int]
+    ) -> Iterator[tuple[tuple[bool, ...], Split, list[tuple[int, Split]]]]:
+        """Each place for `axes`, with its drawbacks, and with the axes that completion would have put before it."""
         grid, marks = self._grid, self._marks
         for dim, size in enumerate(value.shape):
-            taken = {axis for axis, split in demand.splits if split.dim == dim}
-            marked = marks.at(value, dim)
-            if dim in demand.open_dims:  # completion may yet put these there
-                free = [mark for mark in marked if all(mark.axis != axis for axis, _ in demand.splits)]
-                for axis, outer in sorted(free, key=lambda mark: mark.outer):
-                    if axis not in (*axes, grid.time) and outer == grid.size(taken):
-                        taken.add(axis)
-            split = Split(dim, grid.size(taken))
-            if size % (split.outer * grid.size(axes)) == 0:
-                like_neighbour = split in self._reached.get((value, axes[0]), ()) or (axes[0], split.outer) in marked
-                yield (not like_neighbour, marks.classes.of(value, dim) in marks.classes.stepped, bool(taken)), split
+            outer, marked, major = grid.size(a for a, split in demand.splits if split.dim == dim), marks.at(value, dim), []
+            for mark in sorted(marked, key=lambda mark: mark.outer) if dim in demand.open_dims else ():
+                used = [axis for axis, _ in (*demand.splits, *major)]
+                if mark.outer == outer and mark.axis not in (*used, *reserved, grid.time):
+                    major.append((mark.axis, Split(dim, outer)))
+                    outer *= grid.sizes[mark.axis]
+            if size % (outer * grid.size(axes)) == 0:
+                is_new = Split(dim, outer) not in self._reached.get((value, axes[0]), ()) and (axes[0], outer) not in marked
+                yield (is_new, marks.classes.of(value, dim) in marks.classes.stepped, outer > 1), Split(dim, outer), major
 
     def _flood(self, start: Node, leaf: Value, axes: Axes, first: Split) -> None:
         network, limit = self._network, math.prod(leaf.shape)
