@@ -28,6 +28,15 @@ def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
+def composite_body(params: Mapping[str, Any]) -> Any:
+    return params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]  # 0.10.2, and 0.12.1
+
+
+def expand(eqn: Any, operands: Sequence[Any]) -> Any:
+    """Applies the ops that a `call_hi_primitive` stands for. 0.12.1 traces parts of `jax.numpy` to one."""
+    return eqn.primitive.to_lojax(*operands, **eqn.params)
+
+
 def platform_switch(platforms: Sequence[Any], branches: Sequence[Any], operands: Sequence[Any]) -> Any:
     """The `cond` that `lax.platform_dependent` traces to, again. None among `platforms` is the default."""
     named = {name: branch for names, branch in zip(platforms, branches) for name in names or ("default",)}

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import source_info_util
 from jax.extend.core import Literal, jaxpr_as_fun
 
 from meshpar import compat
@@ -39,6 +40,11 @@ def import_jaxpr(closed: Any) -> Block:
     return _Importer().block(closed, None)
 
 
+def rewrites(name: str) -> bool:
+    """Whether the primitive of this name leaves no op of its own, and so needs no rule."""
+    return name in _CALLS or name in _IDENTITIES or name in _Importer().handlers
+
+
 def _value(aval: Any, constant: Any = None) -> Value:
     if not isinstance(aval, jax.core.ShapedArray):  # tokens and references pass through whole
         return Value((), None, constant)
@@ -66,7 +72,7 @@ class _Importer:
     def __init__(self) -> None:
         self._after_backward = False
         self._in_kernel = False
-        self._handlers: dict[str, Callable[[Any, list[Value], Site, list[Op]], list[Value]]] = {
+        self.handlers: dict[str, Callable[[Any, list[Value], Site, list[Op]], list[Value]]] = {
             "scan": self._scan,
             "while": self._while,
             "cond": self._cond,
@@ -74,6 +80,8 @@ class _Importer:
             "optimization_barrier": self._barrier,
             "custom_linear_solve": self._linear_solve,
             "shard_map": self._kernel,
+            "composite": self._composite,
+            "call_hi_primitive": self._expansion,
             **dict.fromkeys(("sharding_constraint", "reshard", "device_put"), self._constraint),
         }
 
@@ -102,7 +110,7 @@ class _Importer:
             elif name in _IDENTITIES or (self._in_kernel and name == ANNOTATION):
                 outputs = inputs
             else:
-                outputs = self._handlers.get(name, self._primitive)(eqn, inputs, site, ops)
+                outputs = self.handlers.get(name, self._primitive)(eqn, inputs, site, ops)
             env.update(zip(eqn.outvars, outputs))
         return read(jaxpr.outvars)
 
@@ -167,6 +175,15 @@ class _Importer:
         operands = inputs[start : start + lengths.solve] + inputs[sum(lengths) :]
         return self._inline(eqn.params["jaxprs"].solve, operands, site, ops)
 
+    def _composite(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
+        return self._inline(compat.composite_body(eqn.params), inputs, site, ops)
+
+    def _expansion(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
+        """An op that JAX itself defines by other ops, such as `searchsorted`."""
+        if any(value.dtype is None for value in (*inputs, *(_value(var.aval) for var in eqn.outvars))):
+            return self._primitive(eqn, inputs, site, ops)
+        return self._inline(_retraced(lambda *args: compat.expand(eqn, args), eqn), inputs, site, ops)
+
     def _constraint(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
         params, outputs = eqn.params, list(inputs)
         for i, sharding in enumerate(params.get("devices") or [params.get("sharding") or params.get("dst_sharding")]):
@@ -201,6 +218,8 @@ def _says_something(name: str, sharding: Any) -> bool:
 def _converted(fill: Any, dtype: Any) -> Any:
     if fill is None or isinstance(fill, complex) or not math.isfinite(fill):
         return None
+    if jnp.issubdtype(dtype, jnp.integer) and not jnp.iinfo(dtype).min <= fill <= jnp.iinfo(dtype).max:
+        return None  # XLA saturates where NumPy wraps
     with np.errstate(all="ignore"):
         return np.asarray(fill).astype(dtype).item()
 
@@ -220,5 +239,16 @@ def _with_scalar_test(eqn: Any) -> Any:
 
         return lax.while_loop(lambda carry: jnp.any(running(carry)), advance, list(args[test + body :]))
 
-    avals = [atom.aval for atom in eqn.invars]
-    return jax.make_jaxpr(loop)(*(jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals))
+    return _retraced(loop, eqn)
+
+
+def _retraced(fn: Callable[..., Any], eqn: Any) -> Any:
+    """The jaxpr of `fn` in place of `eqn`: on its operands, under its settings, and at its line."""
+    types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype, weak_type=x.aval.weak_type) for x in eqn.invars]
+
+    def at_line(*args: Any) -> Any:
+        with source_info_util.user_context(eqn.source_info.traceback):
+            return fn(*args)
+
+    with eqn.ctx.manager:
+        return jax.make_jaxpr(at_line)(*types)

@@ -21,21 +21,18 @@ def batch_row_indices(op: Op) -> list[Op] | None:
         return None
     numbers, (operand, indices, *updates) = op.params["dimension_numbers"], op.inputs
     joined = indices.producer
-    if joined is None or joined.name != "concatenate" or len(joined.inputs) != indices.shape[-1]:
-        return None
-    if joined.params["dimension"] != len(indices.shape) - 1:
-        return None
+    given = _columns(indices)
     fields = _NAMES[type(numbers)]
     collapsed, index_map, index_batch = (list(getattr(numbers, name)) for name in fields)
     batch, columns = list(zip(numbers.operand_batching_dims, index_batch)), []
-    for dim, column in zip(index_map, joined.inputs):
+    for dim, column in zip(index_map, given):
         along = _counts_along(column)
         fresh = along is not None and dim in collapsed and all(along != other for _, other in batch)
-        if fresh and along is not None and indices.shape[along] == operand.shape[dim]:
+        if fresh and along is not None and column.shape[along] == operand.shape[dim] > 1:
             batch.append((dim, along))
         else:
             columns.append((dim, column))
-    if not columns or len(columns) == len(index_map):
+    if joined is None or len(columns) == len(given):
         return None
     batch.sort()
     batched = tuple(dim for dim, _ in batch)
@@ -47,10 +44,21 @@ def batch_row_indices(op: Op) -> list[Op] | None:
     numbers = numbers._replace(operand_batching_dims=batched, **dict(zip(fields, changed)))
     fewer = indices.like((*indices.shape[:-1], len(columns)))
     params = {**op.params, "dimension_numbers": numbers, "indices_are_sorted": False}
-    return [
-        Op(joined.name, [column for _, column in columns], [fewer], joined.params, joined.site, joined.primitive),
-        Op(op.name, [operand, fewer, *updates], op.outputs, params, op.site, op.primitive),
-    ]
+    indexing = Op(op.name, [operand, fewer, *updates], op.outputs, params, op.site, op.primitive)
+    if not columns:
+        fewer.constant = np.zeros(fewer.shape, fewer.dtype)
+        return [indexing]
+    kept = [column for _, column in columns]
+    return [Op(joined.name, kept, [fewer], joined.params, joined.site, joined.primitive), indexing]
+
+
+def _columns(indices: Value) -> list[Value]:
+    """A tensor for each indexed dimension; none if they cannot be told apart."""
+    joined, count = indices.producer, indices.shape[-1]
+    if count == 1:
+        return [indices]
+    is_join = joined is not None and joined.name == "concatenate" and len(joined.inputs) == count
+    return joined.inputs if joined and is_join and all(column.shape[-1] == 1 for column in joined.inputs) else []
 
 
 def _counts_along(value: Value) -> int | None:

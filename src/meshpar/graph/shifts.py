@@ -4,6 +4,8 @@
 result of the same size, it can stay split and exchange only its edges.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,10 +35,41 @@ def shift(operands: Sequence[Any], dim: int, pieces: Sequence[tuple[int, int, in
     return lax.concatenate(parts, dim)
 
 
+def as_slices(op: Op) -> list[Op] | None:
+    """Plain slices to replace `op`, each of which can then be fused or split alone; or None."""
+    starts = _fixed_starts(op)
+    if starts is None:
+        return None
+    slices = []
+    for start, part in zip(starts, op.outputs):
+        limit = tuple(first + size for first, size in zip(start, part.shape))
+        if min(start, default=0) < 0 or any(end > size for end, size in zip(limit, op.inputs[0].shape)):
+            return None
+        params = {"start_indices": tuple(start), "limit_indices": limit, "strides": None}
+        slices.append(Op("slice", op.inputs[:1], [part], params, op.site, lax.slice_p))
+    return slices
+
+
+def _fixed_starts(op: Op) -> list[list[int]] | None:
+    """Where each result starts, for a window at a known place or for parts that no one axis divides."""
+    if op.name == "dynamic_slice":
+        start = [index.fill for index in op.inputs[1:]]
+        return None if None in start else [start]
+    if op.name == "split" and math.gcd(*op.params["sizes"]) == 1 < len(set(op.params["sizes"])):
+        along, firsts = op.params["axis"], [0, *itertools.accumulate(map(int, op.params["sizes"][:-1]))]
+    elif op.name == "gather" and _is_one_window(*op.inputs, *op.outputs) and op.inputs[1].fill is not None:
+        (along,), firsts = op.params["dimension_numbers"].start_index_map, [op.inputs[1].fill]
+    else:
+        return None
+    return [[first * (dim == along) for dim in range(len(op.inputs[0].shape))] for first in firsts]
+
+
 def fuse_shifts(op: Op) -> Op | None:
     """An op to replace `op`, or None."""
     if op.name == "conv_general_dilated":
         return _absorb_padding(op)
+    if op.name == "reduce_window_sum":
+        return _absorb_spacing(op)
     if op.name not in ("concatenate", "pad", "slice", "scatter", "dynamic_update_slice"):
         return None
     if cropped := _absorb_crop(op):
@@ -73,9 +106,12 @@ def _differing(a: Value, b: Value) -> list[int]:
     return [dim for dim, (m, n) in enumerate(zip(a.shape, b.shape)) if m != n]
 
 
+def _is_one_window(operand: Value, indices: Value, window: Value) -> bool:
+    return indices.shape == (1,) and len(window.shape) == len(operand.shape)
+
+
 def _sets_one_window(op: Op) -> bool:
-    operand, indices, update = op.inputs
-    return indices.shape == (1,) and len(update.shape) == len(operand.shape)
+    return op.params["update_jaxpr"] is None and _is_one_window(*op.inputs)  # `.at[].apply` is a scatter too
 
 
 def _update_start(op: Op, dim: int) -> int | None:
@@ -146,15 +182,27 @@ def _absorb_padding(conv: Op) -> Op | None:
     return None if extra is None else _padded(conv, [pad.inputs[0], conv.inputs[1]], conv.outputs, extra)
 
 
+def _absorb_spacing(pool: Op) -> Op | None:
+    """Sums over windows of an input with zeros around and between its rows, as in an average pool's gradient."""
+    pad, params = pool.inputs[0].producer, pool.params
+    if pad is None or pad.name != "pad" or pad.inputs[1].fill != 0 or set(params["base_dilation"]) != {1}:
+        return None
+    config = pad.params["padding_config"]
+    if not pad.inputs[0].nbytes or min(map(min, (*config, *params["padding"]))) < 0:
+        return None
+    padding = tuple((int(a + low), int(b + high)) for (a, b), (low, high, _) in zip(params["padding"], config))
+    params = {**params, "padding": padding, "base_dilation": tuple(int(gap) + 1 for *_, gap in config)}
+    return Op(pool.name, pad.inputs[:1], pool.outputs, params, pool.site, pool.primitive)
+
+
 def _absorb_crop(op: Op) -> Op | None:
     """The backward pass of that: a convolution whose result is cropped by a negative pad."""
     conv = op.inputs[0].producer
     if op.name != "pad" or conv is None or conv.name != "conv_general_dilated" or op.site.phase != "backward":
         return None
     config = op.params["padding_config"]
-    if any(max(low, high) > 0 or interior for low, high, interior in config) or set(conv.params["window_strides"]) != {
-        1
-    }:
+    strided = set(conv.params["window_strides"]) != {1}
+    if strided or any(max(low, high) > 0 or interior for low, high, interior in config):
         return None
     extra = _spatial_edges([edges[:2] for edges in config], conv.params["dimension_numbers"].out_spec)
     return None if extra is None else _padded(conv, conv.inputs, op.outputs, extra)

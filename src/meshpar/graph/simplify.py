@@ -3,10 +3,13 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from meshpar.graph.indexing import batch_row_indices
 from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, WHILE, Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, End, ports
-from meshpar.graph.shifts import fuse_shifts
+from meshpar.graph.repeats import as_repeat
+from meshpar.graph.shifts import as_slices, fuse_shifts
 
 # One copy of these would tie together dimensions that only happen to have the same size.
 _NEVER_SHARED = {"broadcast_in_dim", "iota", ANNOTATION}
@@ -21,8 +24,33 @@ def _rewrite(block: Block) -> None:
     for op in block.ops:
         for region in op.regions:
             _rewrite(region)
+    _drop_empty(block)
     _share(block)
+    block.ops = [new for op in block.ops for new in as_slices(op) or as_repeat(op) or [op]]
     block.ops = [new for op in block.ops for new in batch_row_indices(op) or [fuse_shifts(op) or op]]
+
+
+def _drop_empty(block: Block) -> None:
+    """Empty results become constants. `jnp.pad` joins empty edges to dimensions that it leaves alone."""
+    same: dict[Value, Value] = {}
+    kept = []
+    for op in block.ops:
+        op.inputs = [same.get(value, value) for value in op.inputs]
+        if op.primitive is not None and not op.effectful and op.name != ANNOTATION:
+            empty = [value for value in op.outputs if 0 in value.shape and isinstance(value.dtype, np.dtype)]
+            same.update((value, Value(value.shape, value.dtype, np.zeros(value.shape, value.dtype))) for value in empty)
+            full = [value for value in op.outputs if value not in empty]
+            if empty and not full:
+                continue
+            if op.name == "concatenate":
+                op.inputs = [value for value in op.inputs if 0 not in value.shape] or op.inputs
+            elif op.name == "split":
+                op.outputs, op.params = full, {**op.params, "sizes": tuple(v.shape[op.params["axis"]] for v in full)}
+            if op.name in ("concatenate", "split") and len(op.inputs) == len(op.outputs):
+                same[op.outputs[0]] = op.inputs[0]
+                continue
+        kept.append(op)
+    block.ops, block.results = kept, [same.get(value, value) for value in block.results]
 
 
 def _share(block: Block) -> None:
@@ -34,10 +62,11 @@ def _share(block: Block) -> None:
     for op in block.ops:
         op.inputs = [same.get(value, value) for value in op.inputs]
         earlier = op
-        if op.primitive is not None and not op.effectful:
+        if op.primitive is not None and not op.effectful and op.name != "rng_uniform":  # it draws anew each time
             operands = [numbers.get(v, v) if v.fill is None else (repr(v.fill), v.shape, v.dtype) for v in op.inputs]
             try:
-                earlier = first.setdefault((op.primitive, op.site.labels, *operands, *op.params.items()), op)
+                key = (op.primitive, op.partitionable, op.site.labels, *operands, *op.params.items())
+                earlier = first.setdefault(key, op)
             except TypeError:  # a parameter that cannot be hashed
                 earlier = op
         if not variable.isdisjoint(op.inputs):

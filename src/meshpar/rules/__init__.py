@@ -6,6 +6,7 @@ from meshpar.rules import (  # noqa: F401  (importing a family registers its rul
     elementwise,
     indexing,
     linalg,
+    ragged,
     random,
     reductions,
     shapes,

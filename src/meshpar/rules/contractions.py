@@ -16,11 +16,11 @@ def _summed(op: Op, labels: list[Any]) -> dict[str, Any]:
     return {"reduced": dict.fromkeys(labels, "sum")} if holds_partial_sums(op.outputs[0].dtype) else {"whole": labels}
 
 
-@rule("dot_general")
-def _dot(op: Op) -> Rule:
-    contracted, batch = op.params["dimension_numbers"]
+def matmul_labels(op: Op, numbers: Any) -> tuple[list[list[Any]], list[Any], list[Any]]:
+    """The labels of the two operands and of the result, and those that are summed."""
+    contracted, batch = numbers
     operands, free = [], []
-    for side, value in enumerate(op.inputs):
+    for side, value in enumerate(op.inputs[:2]):
         labels: list[Any] = [(side, dim) for dim in range(len(value.shape))]
         for kind, dims in (("sum", contracted[side]), ("batch", batch[side])):
             for n, dim in enumerate(dims):
@@ -28,10 +28,26 @@ def _dot(op: Op) -> Rule:
         operands.append(labels)
         free += [label for label in labels if label[0] == side]
     result = [("batch", n) for n in range(len(batch[0]))] + free
-    flops = 2 * math.prod(op.outputs[0].shape) * math.prod(op.inputs[0].shape[dim] for dim in contracted[0])
-    return make_rule(
-        op, operands, [result], flops=flops, **_summed(op, [("sum", n) for n in range(len(contracted[0]))])
-    )
+    return operands, result, [("sum", n) for n in range(len(contracted[0]))]
+
+
+def matmul_rule(op: Op, operands: list[list[Any]], result: list[Any], summed: list[Any], **facts: Any) -> Rule:
+    columns = (size for size, label in zip(op.inputs[1].shape, operands[1]) if label and label[0] == 1)
+    flops = 2 * math.prod(op.inputs[0].shape) * math.prod(columns)
+    return make_rule(op, operands, [result], flops=flops, **_summed(op, summed), **facts)
+
+
+@rule("dot_general")
+def _dot(op: Op) -> Rule:
+    return matmul_rule(op, *matmul_labels(op, op.params["dimension_numbers"]))
+
+
+@rule("scaled_dot", "scaled_matmul", "scaled_matmul_wrapper")
+def _scaled_dot(op: Op) -> Rule:
+    """After the two operands come their scales: one for each block along the summed dimensions."""
+    numbers = op.params["dimension_numbers"] if op.name == "scaled_dot" else (((2,), (2,)), ((0,), (0,)))
+    operands, result, summed = matmul_labels(op, numbers)
+    return matmul_rule(op, operands * 2, result, summed)
 
 
 @rule("conv_general_dilated")

@@ -1,4 +1,4 @@
-"""Prints and callbacks: one device runs them, on whole values."""
+"""Prints, callbacks and draws with no key: one device runs them, on whole values."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,7 +8,7 @@ from meshpar.rules.registry import rule
 from meshpar.rules.rule import Local, Rule, make_rule, no_dim
 
 
-@rule("debug_callback", "debug_print", "io_callback", "pure_callback")
+@rule("debug_callback", "debug_print", "io_callback", "pure_callback", "rng_uniform")
 def _callback(op: Op) -> Rule:
     return make_rule(op, no_dim(op.inputs), no_dim(op.outputs), once=True, local=_call_once)
 

@@ -15,7 +15,8 @@ _NONLINEAR = """
     igamma_grad_a igammac integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mulhi
     ne nextafter not one_minus_square or polygamma polynomial population_count pow reduce_precision
     regularized_incomplete_beta rem round rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin sinh
-    sinpi sqrt square tan tanh tanpi threefry2x32 xor zeta
+    sinpi sqrt square tan tanh tanpi xor zeta
+    philox2x32 philox4x32 random_gamma_grad threefry2x32 threefry4x32
 """
 
 

@@ -18,7 +18,7 @@ from meshpar.rules.elementwise import holds_partial_sums
 from meshpar.rules.registry import rule
 from meshpar.rules.rule import Local, Rule, every_dim, make_rule
 from meshpar.rules.shapes import moving
-from meshpar.rules.slicing import keep_if
+from meshpar.rules.slicing import keep_if, rows_if_held
 
 _KNOWN_MODES = (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS)
 _COMBINED_BY: dict[str, Reduction] = {
@@ -61,9 +61,7 @@ def _slice_locally(local: Local, x: Array, *given: Array) -> list[Array]:
     shape, starts = local.shape(), list(given)
     for dim in filter(local.axes, _cut_dims(local.op, local.op.outputs[0].shape)):
         start, _ = _clamped(starts[dim], local.op.inputs[0].shape[dim] - shape[dim])
-        index, held = local.locate(start + lax.iota(start.dtype, shape[dim]), dim)
-        rows = jnp.take(x, index, dim, mode="clip")
-        x, starts[dim] = keep_if(lax.broadcast_in_dim(held, rows.shape, (dim,)), rows), lax.full_like(starts[dim], 0)
+        x, starts[dim] = rows_if_held(local, x, dim, start, shape[dim]), lax.full_like(starts[dim], 0)
     return local.op.bind(x, *starts, slice_sizes=shape)
 
 
@@ -107,8 +105,10 @@ class _Indexed:
         self.sizes = [1] * len(operand.shape)
         for dim, window_dim in zip(spanned, self.window_dims):
             self.sizes[dim] = windows.shape[window_dim]
-        self.passing = [d for d in spanned if self.sizes[d] == operand.shape[d] and d not in self.indexed]
-        self.rows = [d for d in self.indexed if self.sizes[d] == 1 and op.params["mode"] in _KNOWN_MODES]
+        known = op.params["mode"] in _KNOWN_MODES
+        # A window that covers its dimension can only start at 0, on a piece as on the whole.
+        self.passing = [d for d in spanned if self.sizes[d] == operand.shape[d] and (known or d not in self.indexed)]
+        self.rows = [d for d in self.indexed if self.sizes[d] == 1 and known and d not in self.passing]
         self.whole = [d for d in every_dim(operand) if d not in (*self.passing, *self.rows, *batch)]
         tied = dict(zip(index_batch, batch))
         self.lookups = [("lookup", dim) for dim in every_dim(indices)[:-1] if dim not in tied]
@@ -122,7 +122,7 @@ class _Indexed:
         columns, held, valid = [], jnp.bool(True), jnp.bool(True)
         for n, dim in enumerate(self.indexed):
             column, inside = _clamped(indices[..., n], local.op.inputs[0].shape[dim] - self.sizes[dim])
-            column, here = local.locate(column, dim)
+            column, here = local.locate(column, dim) if dim in self.rows else (column, held)
             columns.append(column)
             held, valid = held & here, valid & inside
         return jnp.stack(columns, -1), held, valid

@@ -19,14 +19,15 @@ def _is_threefry(op: Op) -> bool:
     return any(str(value.dtype) == "key<fry>" for value in (*op.inputs, *op.outputs))
 
 
-@rule("random_seed", "random_fold_in", "random_clone", "random_gamma")
+@rule("random_seed", "random_fold_in", "random_clone")
 def _per_key(op: Op) -> Rule:
     alike = all(len(value.shape) in (0, len(op.outputs[0].shape)) for value in op.inputs)
     return elementwise(op) if _is_threefry(op) and alike else gathered(op)
 
 
-@rule("random_split")
+@rule("random_split", "random_gamma", "random_poisson")
 def _split(op: Op) -> Rule:
+    """Each key makes all of its own results."""
     count = len(op.inputs[0].shape) if _is_threefry(op) else 0
     return make_rule(op, leading_dims(op.inputs, count), leading_dims(op.outputs, count))
 

@@ -43,6 +43,9 @@ class Local:
     def axes(self, dim: int, operand: int = 0) -> Axes:
         return axes_on(self.operands[operand], dim)
 
+    def result_axes(self, dim: int) -> Axes:
+        return axes_on(self.results[0], dim)
+
     def positions(self, dim: int, dtype: Any = "int32") -> Array:
         """The global indices of the first result's local elements along `dim`."""
         return self.device.positions(self.results[0], dim, self.op.outputs[0].shape[dim], dtype)

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from meshpar.graph.ir import Op
-from meshpar.layout.layout import axes_on
 from meshpar.rules.registry import gathered, rule
 from meshpar.rules.rule import ANY_REDUCTION, Local, Product, Rule, every_dim, make_rule
 from meshpar.spmd.reshard import on_raw_keys
@@ -41,7 +40,7 @@ def _iota(op: Op) -> Rule:
 
 def _count_locally(local: Local) -> list[Array]:
     dim = local.op.params["dimension"]
-    if not axes_on(local.results[0], dim):
+    if not local.result_axes(dim):
         return _with_local_shape(local)
     return [lax.broadcast_in_dim(local.positions(dim).astype(local.op.outputs[0].dtype), local.shape(), (dim,))]
 

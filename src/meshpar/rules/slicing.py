@@ -14,7 +14,6 @@ from jax import Array, lax
 from meshpar.annotate.trees import is_key
 from meshpar.graph.ir import Op
 from meshpar.graph.shifts import SHIFT, shift
-from meshpar.layout.layout import axes_on
 from meshpar.rules.registry import rule
 from meshpar.rules.rule import Local, Product, Rule, every_dim
 from meshpar.rules.shapes import moving
@@ -22,6 +21,9 @@ from meshpar.rules.windows import with_halo
 from meshpar.spmd.halo import Rows, fetch_rows, window
 
 _MOST_PARTS = 16
+_WIDEST_EDGE = 8
+_FEW_ROWS = 4
+"""Rows that are fewer than their dimension's by this factor are held whole, so that no axis need divide them."""
 
 
 def _in_parts(dim: int, size: int, part: int) -> Product:
@@ -32,31 +34,34 @@ def _is_one_part(start: int, length: int, size: int) -> bool:
     return 1 < length < size <= _MOST_PARTS * length and 0 <= start < size and not (start % length or size % length)
 
 
+def _case(start: int, length: int, size: int, spaced: bool) -> str:
+    """How `length` rows lie among `size`: as an *edge*, which is held whole; as one equal *part*; or as any *rows*."""
+    if length == 1 < size:
+        return "edge"
+    if not spaced and _is_one_part(start, length, size):
+        return "part"
+    return "edge" if not spaced and 0 < length <= min(_WIDEST_EDGE, size // _FEW_ROWS) else "rows"
+
+
 def _cutting(op: Op, operands: list[Any], results: list[Any], moved: Sequence[int], **facts: Any) -> Rule:
     return moving(op, operands, results, **{"whole" if is_key(op.outputs[0].dtype) else "exchanged": moved}, **facts)
 
 
 def _slice_cases(op: Op) -> list[str]:
     strides = op.params["strides"] or [1] * len(op.inputs[0].shape)
-    cases = []
-    for size, length, start, stride in zip(
-        op.inputs[0].shape, op.outputs[0].shape, op.params["start_indices"], strides
-    ):
-        if length == size or length == 1:
-            cases.append("all" if length == size else "row")
-        else:
-            cases.append("part" if stride == 1 and _is_one_part(start, length, size) else "rows")
-    return cases
+    dims = zip(op.params["start_indices"], op.outputs[0].shape, op.inputs[0].shape, strides)
+    return ["all" if length == size else _case(start, length, size, step > 1) for start, length, size, step in dims]
 
 
 @rule("slice")
 def _slice(op: Op) -> Rule:
     cases, old, new = _slice_cases(op), op.inputs[0].shape, op.outputs[0].shape
     operand = [_in_parts(dim, old[dim], new[dim]) if case == "part" else dim for dim, case in enumerate(cases)]
-    result = [None if case == "row" else dim for dim, case in enumerate(cases)]
-    rows, moved = ([dim for dim, case in enumerate(cases) if case == kind] for kind in ("row", "rows"))
+    result = [None if case == "edge" else dim for dim, case in enumerate(cases)]
+    edges, moved = ([dim for dim, case in enumerate(cases) if case == kind] for kind in ("edge", "rows"))
+    stepped = [dim for dim in edges if new[dim] == 1]
     return _cutting(
-        op, [operand], [result], moved, reduced=dict.fromkeys(rows, "sum"), stepped=rows, local=_slice_locally
+        op, [operand], [result], moved, reduced=dict.fromkeys(edges, "sum"), stepped=stepped, local=_slice_locally
     )
 
 
@@ -66,14 +71,29 @@ def _slice_locally(local: Local, x: Array) -> list[Array]:
     for dim, case in enumerate(_slice_cases(op)):
         if case == "part":
             starts[dim] = starts[dim] // op.outputs[0].shape[dim] * shape[dim]
-        elif case == "row" and local.axes(dim):
-            index, held = local.locate(jnp.int32(starts[dim]), dim)
-            x, starts[dim] = keep_if(held, lax.dynamic_index_in_dim(x, index, dim)), 0
+        elif case == "edge" and local.axes(dim):
+            x, starts[dim] = rows_if_held(local, x, dim, jnp.int32(starts[dim]), shape[dim]), 0
         elif case == "rows" and local.axes(dim):
             step, length = shape[dim] * strides[dim], (shape[dim] - 1) * strides[dim] + 1
             x, starts[dim] = window(local.device, x, dim, local.axes(dim), starts[dim], step, length, 0), 0
     limits = [start + max((size - 1) * stride + 1, 0) for start, size, stride in zip(starts, shape, strides)]
     return [lax.slice(x, starts, limits, op.params["strides"])]
+
+
+def rows_if_held(local: Local, x: Array, dim: int, start: Array, length: int) -> Array:
+    """Global rows of the first operand, as a pending sum."""
+    index, held = local.locate(start + lax.iota(start.dtype, length), dim)
+    rows = lax.dynamic_index_in_dim(x, index[0], dim) if length == 1 else jnp.take(x, index, dim, mode="clip")
+    return keep_if(lax.broadcast_in_dim(held, rows.shape, (dim,)), rows)
+
+
+def _placed(local: Local, x: Array, dim: int, start: int, length: int, at: int, elsewhere: Array) -> Array:
+    """This device's rows of a result that has `length` rows from `start` of a whole (or scalar) `x` at row `at`."""
+    row = local.positions(dim) - np.int32(at)
+    if x.ndim and x.shape[dim] > 1:
+        x = jnp.take(x, row + start, dim, mode="clip")
+    inside = lax.expand_dims((row >= 0) & (row < length), [d for d in range(len(local.shape())) if d != dim])
+    return jnp.where(inside, x, elsewhere)
 
 
 def keep_if(held: Array, x: Array) -> Array:
@@ -82,21 +102,14 @@ def keep_if(held: Array, x: Array) -> Array:
 
 
 def _pad_cases(op: Op) -> list[str]:
-    cases = []
-    for size, length, (low, high, interior) in zip(
-        op.outputs[0].shape, op.inputs[0].shape, op.params["padding_config"]
-    ):
-        if length == 1 < size or not (low or high or interior):
-            cases.append("row" if length == 1 < size else "all")
-        else:
-            cases.append("part" if not interior and _is_one_part(low, length, size) else "rows")
-    return cases
+    dims = zip(op.params["padding_config"], op.inputs[0].shape, op.outputs[0].shape)
+    return [_case(edges[0], length, size, edges[2] > 0) if any(edges) else "all" for edges, length, size in dims]
 
 
 @rule("pad")
 def _pad(op: Op) -> Rule:
     cases, old, new = _pad_cases(op), op.inputs[0].shape, op.outputs[0].shape
-    operand = [None if case == "row" else dim for dim, case in enumerate(cases)]
+    operand = [None if case == "edge" else dim for dim, case in enumerate(cases)]
     result = [_in_parts(dim, new[dim], old[dim]) if case == "part" else dim for dim, case in enumerate(cases)]
     moved = [dim for dim, case in enumerate(cases) if case == "rows"]
     return _cutting(op, [operand, []], [result], moved, local=_pad_locally)
@@ -108,9 +121,8 @@ def _pad_locally(local: Local, x: Array, fill: Array) -> list[Array]:
         low, high, interior = config[dim]
         if case == "part":
             config[dim] = (*(edge // op.inputs[0].shape[dim] * x.shape[dim] for edge in (low, high)), 0)
-        elif case == "row" and axes_on(local.results[0], dim):
-            here = lax.expand_dims(local.positions(dim) == low, [d for d in range(x.ndim) if d != dim])
-            x, config[dim] = jnp.where(here, x, fill), (0, 0, 0)
+        elif case == "edge" and local.result_axes(dim):
+            x, config[dim] = _placed(local, x, dim, 0, x.shape[dim], low, fill), (0, 0, 0)
         elif case == "rows" and local.axes(dim):
             x, edges = with_halo(local, x, dim, -low, shape[dim], shape[dim], interior + 1, fill)
             config[dim] = (*edges, interior)
@@ -154,28 +166,30 @@ def _concatenate(op: Op) -> Rule:
 
 @rule(SHIFT)
 def _shift(op: Op) -> Rule:
-    operands = [every_dim(value) for value in op.inputs]
-    return _cutting(op, operands, [every_dim(op.outputs[0])], [op.params["dimension"]], local=_join_exchanging)
+    dim, operands = op.params["dimension"], [every_dim(value) for value in op.inputs]
+    for labels, value in zip(operands, op.inputs):
+        if labels and _FEW_ROWS * value.shape[dim] <= op.outputs[0].shape[dim]:
+            labels[dim] = None
+    return _cutting(op, operands, [every_dim(op.outputs[0])], [dim], local=_join_exchanging)
 
 
 def _join_exchanging(local: Local, *operands: Array) -> list[Array]:
     op, dim, shape = local.op, local.op.params["dimension"], local.shape()
     pieces = op.params.get("pieces") or [(i, 0, value.shape[dim]) for i, value in enumerate(op.inputs)]
-    axes, block = axes_on(local.results[0], dim), shape[dim]
+    axes, block = local.result_axes(dim), shape[dim]
     if not axes:
         return [shift(operands, dim, pieces, shape)]
     result, offset = jnp.zeros(shape, operands[0].dtype), 0
     wanted: dict[int, list[Rows]] = {}
     for index, start, length in pieces:
-        if operands[index].ndim:
+        if operands[index].ndim and local.axes(dim, index):
             for device in range(offset // block, -(-(offset + length) // block)):
                 low, high = max(offset, device * block), min(offset + length, (device + 1) * block)
                 wanted.setdefault(index, []).append(
                     Rows(device, start + low - offset, high - low, low - device * block)
                 )
         else:
-            row = lax.broadcast_in_dim(local.positions(dim), shape, (dim,))
-            result = jnp.where((np.int32(offset) <= row) & (row < offset + length), operands[index], result)
+            result = _placed(local, operands[index], dim, start, length, offset, result)
         offset += length
     for index, rows in wanted.items():
         result = fetch_rows(local.device, operands[index], dim, axes, rows, result)

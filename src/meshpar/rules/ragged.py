@@ -1,0 +1,56 @@
+"""Grouped matmuls: runs of rows, of sizes known only at run time, each meet their own matrix."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from meshpar.graph.ir import Op
+from meshpar.rules.contractions import matmul_labels, matmul_rule
+from meshpar.rules.registry import rule
+from meshpar.rules.rule import Local, Rule
+
+
+@rule("ragged_dot_general")
+def _ragged_dot(op: Op) -> Rule:
+    numbers, sizes = op.params["ragged_dot_dimension_numbers"], op.inputs[2]
+    (lhs, rhs), result, summed = matmul_labels(op, numbers.dot_dimension_numbers)
+    rows = lhs[numbers.lhs_ragged_dimensions[0]]
+    group = "group" if len(sizes.shape) == 1 else None
+    if rows in summed:
+        result, run = [group, *result], summed
+    else:
+        run = [label for label in result if label in lhs and label not in rhs]
+    for dim in numbers.rhs_group_dimensions:
+        result.remove(rhs[dim])
+        rhs[dim], summed = group, [*summed, "group"]
+    # Sizes that differ by example have the batch dimensions, then those that come before the rows.
+    leading = [label for label in result if label in lhs and label in rhs] + run
+    operands = [lhs, rhs, [*leading[: len(sizes.shape) - 1], None]]
+    return matmul_rule(op, operands, result, summed, exchanged=["group"], local=_multiply_locally)
+
+
+def _multiply_locally(local: Local, lhs: Array, rhs: Array, sizes: Array) -> list[Array]:
+    op, numbers = local.op, local.op.params["ragged_dot_dimension_numbers"]
+    (dim,), (lhs_summed, rhs_summed) = numbers.lhs_ragged_dimensions, numbers.dot_dimension_numbers[0]
+    if local.axes(dim):
+        rows = local.device.positions(local.operands[0], dim, op.inputs[0].shape[dim])
+        ends = (rows < jnp.cumsum(sizes, -1)[..., None]).sum(-1, sizes.dtype)
+        sizes = jnp.diff(ends, prepend=jnp.zeros_like(ends[..., :1]))
+    if dim in lhs_summed:
+        axes = local.result_axes(0)
+    else:
+        axes = tuple(axis for group in numbers.rhs_group_dimensions for axis in local.axes(group, 1))
+    if not axes:
+        return op.bind(lhs, rhs, sizes)
+    # This device has some of the groups. Their rows must come first, so the rows are rotated.
+    runs, index = sizes.reshape(local.device.grid.size(axes), -1), local.device.index(axes)
+    own = runs[index]
+    start = jnp.cumsum(runs.sum(1))[index] - own.sum()
+    limit = jnp.maximum(lhs.shape[dim] - start, 0)
+    own = jnp.diff(jnp.minimum(jnp.cumsum(own), limit), prepend=0).astype(sizes.dtype)
+    lhs = jnp.roll(lhs, -start, dim)
+    if dim in lhs_summed:
+        return op.bind(lhs, jnp.roll(rhs, -start, rhs_summed[list(lhs_summed).index(dim)]), own)
+    (product,), batch = op.bind(lhs, rhs, own), numbers.dot_dimension_numbers[1][0]
+    along = len(batch) + sum(d not in (*batch, *lhs_summed) for d in range(dim))
+    made = lax.broadcasted_iota(own.dtype, product.shape, along) < own.sum()
+    return [jnp.roll(jnp.where(made, product, 0), start, along)]
