@@ -4,13 +4,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench
+.PHONY: demo test fuzz lint format bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m meshpar.demo $(ARGS)
 
 test: lint
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+fuzz: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest tests/fuzz.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

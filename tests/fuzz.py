@@ -1,0 +1,26 @@
+"""The long run behind `make fuzz`. Its name keeps it out of the ordinary suite."""
+
+import jax
+import pytest
+from hypothesis import given, seed, settings
+from random_programs import SETTINGS, check, programs
+from rule_cases import CASES
+from rule_checks import check_rules
+
+PROGRAMS, ROUND = 5000, 50
+
+
+@pytest.fixture(autouse=True)
+def free_compiled_programs():
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("number", range(1, 1 + PROGRAMS // ROUND))
+def test_round_of_random_programs(number):
+    seed(number)(settings(SETTINGS, max_examples=ROUND)(given(programs())(lambda program: check(program))))()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_rule_under_every_option(name):
+    check_rules(*CASES[name], every_option=True)

@@ -1,0 +1,267 @@
+"""Random programs under random annotations, as plain data that prints as its own reproduction.
+
+A `Program` is a chain of `Layer`s over one activation `[batch, rows, features]`, which keeps its shape. With
+`programs(coupling=False)` no layer mixes examples, so the batch may be cut into microbatches. `Program.function` takes
+a context for each layer, such as a stage, and `check` hands further options to `mp.jit`.
+"""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from jax import lax
+
+import meshpar as mp
+from helpers import assert_close, normal, plain
+
+SETTINGS = settings(deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+MESHES = [(8,), (2, 2), (4, 2), (2, 4), (2, 2, 2), (3, 2), (4,), (2, 3), (6,), (1, 4), (2,)]
+
+
+class Given(NamedTuple):
+    """What a layer may use besides the activation."""
+
+    w: jax.Array
+    """Its own weight, `[features, features]`."""
+    ids: jax.Array
+    """`[batch, rows]`, some out of range. Choices depend on these, since rounding could flip one made on floats."""
+    key: jax.Array
+    dim: int
+    n: int
+    inner: Callable
+    """Another layer, for control flow."""
+
+
+def _along(x, dim, start, stop, step=1):
+    return lax.slice_in_dim(x, start, stop, step, dim)
+
+
+def _edges(dim, *edges):
+    return [edges if d == dim else (0,) * len(edges) for d in range(3)]
+
+
+def _attention(x, g):
+    q, k, v = (part.reshape(*x.shape[:2], 2, -1) for part in jnp.split(x @ jnp.tile(g.w, 3), 3, -1))
+    return jax.nn.dot_product_attention(q, k, v * 2, is_causal=g.n % 2 == 0).reshape(x.shape)
+
+
+def _convolution(x, g):
+    groups, numbers = (1, 2, x.shape[2])[g.n % 3], ("NWC", "WIO", "NWC")
+    kernel = jnp.stack([g.w, g.w.T, -g.w][: 2 + g.n % 2])[:, : x.shape[2] // groups]
+    return lax.conv_general_dilated(x, kernel, (1,), "SAME", None, (1 + g.dim,), numbers, groups)
+
+
+def _down_and_up(x, g):
+    kernel = jnp.stack([g.w, g.w.T, g.w])
+    small = lax.conv_general_dilated(x, kernel, (2,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))
+    return lax.conv_transpose(small, kernel, (2,), "SAME") / 2
+
+
+def _pool(x, g):
+    taps, stride = ([size if d == g.dim else 1 for d in range(3)] for size in (2 + g.n % 3, 1 + g.n % 2))
+    distinct = _ranks(x, g) + x / 100
+    pooled = lax.reduce_window(distinct, -np.inf, lax.max, taps, stride, "SAME")
+    return jnp.repeat(pooled + lax.reduce_window(x, 0.0, lax.add, taps, stride, "SAME"), stride[g.dim], g.dim) / 3
+
+
+def _ranks(x, g):
+    """Distinct whole numbers along every dimension, so that orders do not hang on rounding."""
+    count = sum(lax.broadcasted_iota(np.int32, x.shape, d) * step for d, step in enumerate((3, 5, 7)))
+    return ((count + g.n) % 29).astype(x.dtype)
+
+
+def _rows(x):
+    return jnp.arange(len(x))[:, None]
+
+
+def _dynamic(x, g):
+    start = jnp.int32(g.n - 2) + (g.w[0, 0] > 99)
+    part = lax.dynamic_slice_in_dim(x, start, 1 + g.n % 2, g.dim)
+    return lax.dynamic_update_slice_in_dim(x, 2 * part, 3 - start, g.dim)
+
+
+def _recurrence(x, g):
+    def cell(state, row):
+        state = jnp.tanh(state @ g.w + row)
+        return state, state
+
+    return lax.scan(cell, jnp.zeros_like(x[:, 0]), x.swapaxes(0, 1), reverse=g.n % 2 == 1)[1].swapaxes(0, 1)
+
+
+def _while(x, g):
+    frozen = lax.stop_gradient
+    step = lambda state: (state[0] + 1, jnp.tanh(state[1] @ frozen(g.w)))  # noqa: E731
+    return x + lax.while_loop(lambda state: state[0] < g.n, step, (0, frozen(x)))[1]
+
+
+def _custom(x, g):
+    halved = jax.custom_vjp(lambda x, w: x @ w)
+    halved.defvjp(lambda x, w: (x @ w, (x, w)), lambda kept, d: (d @ kept[1].T / 2, jnp.einsum("bri,brj", kept[0], d)))
+    return halved(x, g.w)
+
+
+LAYERS = {
+    "matmul": lambda x, g: x @ g.w,
+    "flat matmul": lambda x, g: (x.reshape(-1, x.shape[2]) @ g.w.T).reshape(x.shape),
+    "two matmuls": lambda x, g: (x @ g.w - 2 * (jnp.sin(x) @ g.w.T)) / 3 + g.w[0],
+    "gram": lambda x, g: (x @ x.mT) @ x / x[0].size,
+    "attention": _attention,
+    "norm": lambda x, g: (x - x.mean(g.dim, keepdims=True)) * lax.rsqrt(x.var(g.dim, keepdims=True) + 1),
+    "softmax": lambda x, g: jax.nn.softmax(x, g.dim) * 4,
+    "extreme": lambda x, g: x * (_ranks(x, g) + x / 100).max(g.dim, keepdims=True) / 20,
+    "product": lambda x, g: x * (1 + jnp.sin(x) / 8).prod(g.dim, keepdims=True),
+    "running": lambda x, g: (lax.cumsum, lax.cumlogsumexp)[g.n // 3 % 2](x, g.dim, g.n % 2 == 1) / 3,
+    "roll": lambda x, g: jnp.roll(x, g.n - 3, g.dim),
+    "shift": lambda x, g: lax.pad(x, 0.5, _edges(g.dim, g.n - 2, 2 - g.n, 0)),
+    "shift in": lambda x, g: jnp.concatenate([jnp.cos(_along(x, g.dim, 0, 1)), _along(x, g.dim, 0, -1)], g.dim),
+    "reverse": lambda x, g: x + jnp.flip(x, g.dim) / 2,
+    "strides": lambda x, g: lax.pad(_along(x, g.dim, g.n % 2, None, 2), 0.0, _edges(g.dim, 0, 1, 1)),
+    "halves": lambda x, g: jnp.concatenate([part * (i - 0.5) for i, part in enumerate(jnp.split(x, 2, g.dim))], g.dim),
+    "one row": lambda x, g: x + _along(x, g.dim, g.n % 4, g.n % 4 + 1),
+    "reshape": lambda x, g: x.swapaxes(g.dim, 2).reshape(x.shape),
+    "stack": lambda x, g: jnp.stack([x, x * x / 4], g.n % 4).sum(g.n % 4),
+    "dynamic": _dynamic,
+    "embed": lambda x, g: x + g.w.at[g.ids].get(mode=("clip", "fill")[g.n % 2], fill_value=0.5),
+    "take": lambda x, g: jnp.take_along_axis(x, g.ids[..., None] + jnp.arange(x.shape[2]), g.dim, mode="clip"),
+    "take by row": lambda x, g: x[_rows(x), g.ids],
+    "scatter": lambda x, g: x.at[_rows(x), g.ids].add(x / 2, mode=("clip", "drop")[g.n % 2]),
+    "sort": lambda x, g: jnp.take_along_axis(x, jnp.argsort(_ranks(x, g) + x / 100, g.dim), g.dim),
+    "top k": lambda x, g: x * lax.top_k(_ranks(x, g) + x / 100, 2, axis=g.dim)[0].mean(g.dim, keepdims=True) / 20,
+    "argmax": lambda x, g: x * jax.nn.one_hot((_ranks(x, g) + x / 100).argmax(g.dim), x.shape[g.dim], axis=g.dim),
+    "count": lambda x, g: x * (g.ids > g.n).any(1)[:, None, None] + (g.ids % 3).sum(1)[:, None, None] / 20,
+    "convolution": _convolution,
+    "down and up": _down_and_up,
+    "pool": _pool,
+    "fft": lambda x, g: jnp.fft.fft(x, axis=g.dim).real / 4,
+    "solve": lambda x, g: jnp.linalg.solve(x @ x.mT / 99 + jnp.eye(x.shape[1]), x),
+    "dropout": lambda x, g: x * jax.random.bernoulli(g.key, 0.8, x.shape),
+    "noise": lambda x, g: x + jax.vmap(lambda k: jax.random.uniform(k, x.shape[1:]))(jax.random.split(g.key, len(x))),
+    "recurrence": _recurrence,
+    "while": _while,
+    "custom": _custom,
+}
+CONTROL = {
+    "scan": lambda x, g: lax.scan(lambda x, w: (g.inner(x, w), None), x, jnp.stack([g.w, g.w.T]), unroll=g.n % 2 + 1)[
+        0
+    ],
+    "fori": lambda x, g: lax.fori_loop(0, g.n % 3, lambda i, x: g.inner(x, g.w) + i, x),
+    "total": lambda x, g: lax.scan(lambda total, s: (total + g.inner(x * s, g.w), None), x, g.w[0, :2])[0],
+    "cond": lambda x, g: lax.cond(g.w[0, g.n % 4] > 0, g.inner, lambda x, w: x @ w, x, g.w),
+    "checkpoint": lambda x, g: jax.checkpoint(g.inner)(x, g.w),
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    dim: int
+    """0, the batch, is drawn only where examples may be coupled."""
+    n: int
+    inner: "Layer | None" = None
+    spec: list | None = None
+    """For its result."""
+    weight_spec: list | None = None
+    """For how it sees its weight."""
+
+    def __call__(self, x, w, ids, key):
+        w = w if self.weight_spec is None else mp.shard_tensor(w, self.weight_spec)
+        given = Given(w, ids, key, self.dim, self.n, lambda x, w: self.inner(x, w, ids, key))
+        y = (LAYERS | CONTROL)[self.name](x, given)
+        y = jnp.tanh(y) + x / 2 if self.n % 3 == 1 else y
+        return y if self.spec is None else mp.shard_tensor(y, self.spec)
+
+
+@dataclass(frozen=True)
+class Program:
+    mesh: dict
+    shape: tuple
+    layers: tuple
+    result: str
+    """`"activation"`, `"gradient"` or `"update"`."""
+    specs: dict
+
+    def arguments(self):
+        batch, rows, features = self.shape
+        weights = [normal(features, features, seed=i) / np.float32(features**0.5) for i in range(len(self.layers))]
+        ids = np.random.default_rng(0).integers(-3, rows + 2, (batch, rows), np.int32)
+        return weights, [w.T / 2 for w in weights], {"x": normal(*self.shape), "ids": ids}, jax.random.key(0)
+
+    def function(self, around_layer=lambda index: contextlib.nullcontext()):
+        def forward(weights, batch, key):
+            x = batch["x"]
+            for i, (layer, w) in enumerate(zip(self.layers, weights)):
+                with around_layer(i):
+                    x = layer(x, w, batch["ids"], jax.random.fold_in(key, i))
+            return x
+
+        def loss(weights, batch, key):
+            return jnp.log(2 + forward(weights, batch, key) ** 2).sum((1, 2)).mean()
+
+        def step(weights, moments, batch, key):
+            if self.result == "activation":
+                return forward(weights, batch, key)
+            value, gradients = jax.value_and_grad(loss)(weights, batch, key)
+            # The weights set a scale for comparing a gradient that is all rounding error.
+            if self.result == "gradient":
+                return value, jax.tree.map(jnp.add, gradients, weights)
+            moments = jax.tree.map(lambda m, g: 0.9 * m + g, moments, gradients)
+            return jax.tree.map(lambda w, m: w - m / 10, weights, moments), moments, value
+
+        return step
+
+
+def check(program, function=None, **options):
+    function, args = function or program.function(), program.arguments()
+    step = mp.jit(function, mp.ProcessMesh.grid(**program.mesh), specs=program.specs, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="random_programs")  # random annotations are often wasteful
+        assert_close(step(*args), plain(function, *args), 1e-3)
+
+
+def _spec(rng, shape, mesh):
+    entries = [()] * len(shape)
+    for axis in rng.sample(list(mesh), len(mesh)):
+        dim = rng.randrange(len(shape) + 1)
+        if dim < len(shape) and shape[dim] % math.prod(mesh[a] for a in (*entries[dim], axis)) == 0:
+            entries[dim] += (axis,)
+    return [entry or rng.choice([None, None, mp.ANY]) for entry in entries]
+
+
+def _layer(rng, shape, mesh, coupling, depth=2):
+    name = rng.choice(list(CONTROL if depth and rng.random() < 0.2 else LAYERS))
+    return Layer(
+        name,
+        rng.randrange(0 if coupling else 1, 3),
+        rng.randrange(7),
+        _layer(rng, shape, mesh, coupling, depth - 1) if name in CONTROL else None,
+        _spec(rng, shape, mesh) if rng.random() < 0.3 else None,
+        _spec(rng, shape[2:] * 2, mesh) if rng.random() < 0.1 else None,
+    )
+
+
+def random_program(rng, coupling=True, meshes=MESHES):
+    mesh = dict(zip("abc", rng.choice(meshes)))
+    sizes = (6, 12, 12, 24) if math.prod(mesh.values()) % 3 == 0 else (4, 8, 8, 12, 16)
+    shape = tuple(rng.choice(sizes) for _ in range(3))
+    layers = tuple(_layer(rng, shape, mesh, coupling) for _ in range(rng.randint(1, 4)))
+    shapes = {"batch/x": shape, "batch/ids": shape[:2], **{f"weights/{i}": shape[2:] * 2 for i in range(len(layers))}}
+    specs = {path: _spec(rng, s, mesh) for path, s in shapes.items() if path == "batch/x" or rng.random() < 0.5}
+    for path in ("weights", "moments"):
+        if rng.random() < 0.25:
+            specs[path] = mp.Spread(
+                *rng.sample(list(mesh), rng.randint(1, len(mesh))), regather=rng.choice([None, True])
+            )
+    return Program(mesh, shape, layers, rng.choice(["activation", "gradient", "update"]), specs)
+
+
+def programs(**options):
+    """Seeded draws are spread evenly, where Hypothesis's own would stay close to the simplest program."""
+    return st.randoms(use_true_random=True).map(lambda rng: random_program(rng, **options))

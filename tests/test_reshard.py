@@ -1,0 +1,97 @@
+"""Routes between layouts deliver the right pieces, and send what they predict."""
+
+import itertools
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from pieces import assert_same, compile_on_pieces, cut, joined
+
+import meshpar as mp
+from benchmarks import hlo_traffic
+from helpers import normal
+from meshpar.layout.grid import Grid
+from meshpar.layout.layout import Split, nests, splits
+from meshpar.layout.route import route
+from meshpar.spmd.device import Device
+from meshpar.spmd.reshard import take_step
+
+SHAPES = {(2,): (4, 2), (5,): (10, 5), (8,): (16, 8), (2, 3): (12, 6, 3), (4, 2): (8, 8, 4), (2, 2, 2): (8, 4, 2)}
+
+
+def layouts(shape, sizes):
+    def placements(size):
+        places = [Split(d, o) for d, n in enumerate(shape) for o in range(1, n) if n % (o * size) == 0]
+        return [None, "sum", "max", "min", *places]
+
+    every = itertools.product(*map(placements, sizes))
+    return [one for one in every if nests(splits(one), sizes) and len({p for p in one if isinstance(p, str)}) < 2]
+
+
+def sampled_pairs(sizes, count):
+    every, rng = layouts(SHAPES[sizes], sizes), random.Random(0)
+    if len(every) ** 2 <= count:
+        return list(itertools.product(every, every))
+    pairs = [(rng.choice(every), rng.choice(every)) for _ in range(count)]
+    # A chance pair seldom has the same pieces on other devices.
+    swapped = [(source, source[::-1]) for source, _ in pairs if source[::-1] in every and source != source[::-1]]
+    return pairs + swapped[: count // 5]
+
+
+def check_routes(x, sizes, pairs, in_stage=False):
+    """Returns the bytes that were predicted, and those that were compiled."""
+    grid = Grid(mp.ProcessMesh.grid(**dict(zip("abc", sizes))))
+    routes = [route(source, target, x.shape, sizes, not in_stage) for source, target in pairs]
+
+    def move(piece, layout, way):
+        for step in way.steps:
+            piece, layout = take_step(Device(grid, in_stage=in_stage), piece, layout, step), step.layout
+        return piece
+
+    sources = [source for source, _ in pairs]
+    stacked = [cut(x, source, sizes) for source in sources]
+    compiled = compile_on_pieces(lambda pieces: list(map(move, pieces, sources, routes)), stacked, grid)
+    for pieces, (source, target) in zip(compiled(stacked), pairs, strict=True):
+        for got in joined(pieces, x.shape, target, sizes):
+            assert_same(got, x, f"from {source} to {target}")
+    text = compiled.as_text()
+    assert not (in_stage and "collective-permute" in text)
+    return x.nbytes * sum(way.sent for way in routes), sum(c.total_bytes for c in hlo_traffic.collectives(text))
+
+
+@pytest.mark.parametrize("sizes", SHAPES, ids=str)
+def test_routes_deliver_the_pieces_and_send_what_they_predict(sizes):
+    predicted, compiled = check_routes(normal(*SHAPES[sizes]), sizes, sampled_pairs(sizes, 64))
+    assert predicted == pytest.approx(compiled)
+
+
+def test_routes_inside_a_stage_use_no_ppermute():
+    sizes = (2, 2, 2)
+    predicted, compiled = check_routes(normal(*SHAPES[sizes]), sizes, sampled_pairs(sizes, 20), in_stage=True)
+    assert predicted == pytest.approx(compiled)
+
+
+def _extreme(dtype):
+    x = np.round(2 * normal(12, 6, 3))
+    if jnp.issubdtype(dtype, jnp.floating):
+        x[0, :3, 0] = np.nan, np.inf, -np.inf
+    return (x + 1j if dtype == np.complex64 else x.astype(int) if dtype == np.uint8 else x).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.float64, np.complex64, jnp.bfloat16, jnp.float8_e4m3fn])
+def test_routes_keep_every_type_with_its_infinities_and_nans(dtype):
+    pairs = [
+        (("sum", "sum"), (Split(0, 3), None)),
+        ((None, Split(1)), ("sum", Split(0))),
+        ((Split(0), Split(0, 2)), (Split(0, 3), Split(0))),
+    ]
+    if dtype != np.complex64:
+        pairs += [(("max", None), (Split(1), "min")), (("min", "min"), ("max", None))]
+    with jax.enable_x64(dtype == np.float64):
+        check_routes(_extreme(dtype), (2, 3), pairs)
+
+
+def test_empty_array_is_moved():
+    check_routes(normal(6, 0), (2, 3), [((Split(0), "sum"), (None, Split(0))), (("max", Split(0)), (Split(0), None))])
