@@ -25,8 +25,10 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.stages import Compiled
 
+from benchmarks.other_models import OTHER_MODELS
 from benchmarks.workloads import WORKLOADS, Hint, Step, Tree, Workload, leaf_paths
 
+EVERY_WORKLOAD = WORKLOADS | OTHER_MODELS
 TENSOR_PARALLEL = {"heads": "tp", "hidden": "tp", "vocab": "tp"}
 RULES: dict[str, dict[str, str]] = {
     "gpt_dp": {"batch": "dp"},
@@ -36,6 +38,12 @@ RULES: dict[str, dict[str, str]] = {
     "llama_scan": {"batch": "fsdp", **TENSOR_PARALLEL},
     "gpt_seq": {"batch": "dp", "seq": "sp"},
     "moe_ep": {"batch": "ep", "expert": "ep"},
+    "encoder_decoder": {"batch": "dp", **TENSOR_PARALLEL},
+    "lstm": {"batch": "dp", **TENSOR_PARALLEL},
+    "recommender": {"batch": "dp"},
+    "unet": {"batch": "dp", "height": "sp"},
+    "accumulation": {"batch": "dp"},
+    "grouped_query": {"batch": "dp", **TENSOR_PARALLEL},
 }
 
 
@@ -101,6 +109,6 @@ def variants(workload: Workload, mesh: Mesh, args: Tree) -> dict[str, Compiled]:
         found["infer"] = compile_step(workload.step, args, inferred, pin=True)
 
     if workload.name in RULES:
-        tuned = WORKLOADS[workload.name](hint=hint_from(RULES[workload.name], mesh))
+        tuned = EVERY_WORKLOAD[workload.name](hint=hint_from(RULES[workload.name], mesh))
         found["constrained"] = compile_step(tuned.step, args, followed, pin=True)
     return found

@@ -68,16 +68,16 @@ def measure(workload: Workload) -> Result:
 
 def print_row(name: str, own: Iterable[str], ratios: Iterable[str], best: str = "") -> None:
     cells = "".join(f"{cell:>11}" for cell in own) + "".join(f"{cell:>8}" for cell in ratios)
-    print(f"{name:<14}{cells}  {best}".rstrip(), flush=True)
+    print(f"{name:<16}{cells}  {best}".rstrip(), flush=True)
 
 
 def report(names: Sequence[str]) -> None:
     print(f"JAX {jax.__version__}, {jax.device_count()} simulated CPU devices; per device and step\n")
-    print(f"{'':14}{'meshpar':>33}{'/ same annotations':>24}{'/ best plain variant':>24}")
+    print(f"{'':16}{'meshpar':>33}{'/ same annotations':>24}{'/ best plain variant':>24}")
     print_row("workload", ["MB sent", "predicted", "planning s"], ["bytes", "FLOPs", "memory"] * 2, "best variant")
     ratios = []
     for name in names:
-        result = measure(WORKLOADS[name]())
+        result = measure(baseline.EVERY_WORKLOAD[name]())
         ratios.append(result.ratios)
         own = result.ours.bytes_sent / 1e6, result.predicted_bytes / 1e6, result.planning_seconds
         print_row(name, (f"{x:.2f}" for x in own), (f"{x:.3f}" for x in result.ratios), result.best)
@@ -86,10 +86,11 @@ def report(names: Sequence[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)} (default: all)")
+    choices = ", ".join(baseline.EVERY_WORKLOAD)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"any of {choices} (default: the first ten)")
     names = parser.parse_args().names or list(WORKLOADS)
-    if unknown := [name for name in names if name not in WORKLOADS]:
-        parser.error(f"unknown workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
+    if unknown := [name for name in names if name not in baseline.EVERY_WORKLOAD]:
+        parser.error(f"unknown workload {unknown[0]!r}; choose from {choices}")
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
     report(names)
