@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import threading
-import types
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -15,15 +14,20 @@ import jax
 from meshpar import compat
 from meshpar.annotate.patterns import parse_patterns
 from meshpar.errors import ShardingError, ShardingWarning
-from meshpar.lower.executable import OtherArguments, argument_shardings, jitted, placed
-from meshpar.mesh import ProcessMesh, as_mesh, default_mesh
+from meshpar.lower.executable import argument_shardings, jitted
+from meshpar.lower.moving import jax_mesh_around, no_mesh_around, placed, usable_under
+from meshpar.lower.shortcut import Shortcut
+from meshpar.mesh import ProcessMesh, as_mesh, default_mesh, use_default_mesh
 from meshpar.pipeline.config import Pipeline
 from meshpar.planned import Planned, Request, plan_call
 from meshpar.report.plan import Plan
 from meshpar.report.summary import Summary
 from meshpar.source import caller, calling_line
-from meshpar.trace.arrays import has_held_leaves, update_objects
+from meshpar.trace.arrays import has_held_leaves, joined, update_objects
 from meshpar.trace.call import Call, Signature
+from meshpar.trace.nested import inline
+from meshpar.trace.objects import Changes
+from meshpar.trace.tracing import enclosing_mesh
 
 
 def jit(
@@ -86,12 +90,18 @@ class _Entry:
     def shardings(self) -> list[jax.NamedSharding]:
         return argument_shardings(self.planned)
 
-    def run(self, call: Call, leaves: list[Any]) -> Any:
-        result = self.jitted(*call.structure.unflatten(leaves))
-        if call.form.places:
+    def run(self, call: Call) -> Any:
+        with no_mesh_around() as around:
+            result = self.jitted(*call.structure.unflatten(placed(call.leaves, self.shardings, call.donated)))
+        result, traced, objects = usable_under(around, result), self.planned.traced, call.objects
+        if objects:
             result, states = result
-            update_objects(call.objects, states)
-        return result if self.is_plain else self.planned.traced.form.build(result, call.objects)[0]
+            if traced.graph is None:
+                update_objects(objects, states)
+            else:
+                with Changes(objects) as changes:
+                    objects = changes.apply(traced.graph, joined(states))
+        return result if self.is_plain else traced.form.build(result, objects)[0]
 
 
 class Step:
@@ -99,65 +109,84 @@ class Step:
 
     def __init__(self, request: Request, mesh: ProcessMesh | None, compiler_options: Mapping[str, Any] | None) -> None:
         functools.update_wrapper(self, request.fn, updated=())
-        self._request, self._mesh, self._compiler_options = request, mesh, compiler_options
+        self.request, self._mesh, self._compiler_options = request, mesh, compiler_options
         self._entries: dict[Hashable, _Entry] = {}
         self._lock = threading.RLock()
-        self._previous: _Entry | None = None
-        self._direct: tuple[Any, Hashable] | None = None
+        self._latest: tuple[Hashable, Shortcut, Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        direct, context = self._direct, compat.trace_context()
-        if direct is not None and not kwargs and direct[1] == context:
-            try:  # JAX's own dispatch is far quicker than ours, and rejects what does not fit before it runs anything
-                return direct[0](*args)
-            except (OtherArguments, TypeError, ValueError):
-                self._direct = None
-        call = Call(self._request.signature, args, kwargs)
-        entry = self._entry(call)
-        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in call.leaves):
-            raise ShardingError(f"the call at {caller()} passes a ShapeDtypeStruct; those are for .plan and .lower.")
-        result = entry.run(call, placed(call.leaves, entry.shardings))
-        if entry is self._previous and entry.is_plain and all(map(_jax_can_take, call.leaves, entry.shardings)):
-            self._direct = (entry.jitted, context)
-        self._previous = entry
-        return result
+        latest, context, request = self._latest, compat.trace_context(), self.request
+        if latest and not kwargs and latest[0] == context and (ready := latest[1].prepare(args)) is not None:
+            with use_default_mesh(None):
+                return latest[2](*ready)
+        call = Call(request.signature, args, kwargs)
+        if (outer := enclosing_mesh()) is not None:
+            return inline(request.fn, call, request.patterns, request.out_specs, self._mesh or outer, request.line)
+        check_runnable(call)
+        entry = self.entry(call)
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in call.leaves)
+        if entry.is_plain and not is_traced and (self._mesh or default_mesh()) and jax_mesh_around() is None:
+            self._latest = (context, Shortcut(call, entry.shardings), entry.jitted)
+        return entry.run(call)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """What a call with these arguments would do. It needs no devices."""
-        return self._entry(Call(self._request.signature, args, kwargs)).plan
+        return self.entry(Call(self.request.signature, args, kwargs)).plan
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The whole step, lowered. Its executable takes `plan.place(*args)`, less any static arguments."""
-        call = Call(self._request.signature, args, kwargs)
-        entry = self._entry(call)
+        call = Call(self.request.signature, args, kwargs)
+        entry = self.entry(call)
         types = [
             jax.ShapeDtypeStruct(s, t, weak_type=w, sharding=to) for (s, t, w), to in zip(call.types, entry.shardings)
         ]
-        return entry.jitted.lower(*call.structure.unflatten(types))
+        with no_mesh_around():
+            return entry.jitted.lower(*call.structure.unflatten(types))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return self if instance is None else Method(self, instance)
 
-    def _entry(self, call: Call) -> _Entry:
+    def entry(self, call: Call) -> _Entry:
         mesh = self._mesh or _mesh_around(call)
-        key = (call.key(), mesh, compat.trace_context())
-        with self._lock:
-            if key not in self._entries:
-                planned = plan_call(self._request, copy.copy(call), mesh)
-                entry = _Entry(planned, self._compiler_options)
+        with no_mesh_around(), self._lock:
+            key = (call.key(), mesh, compat.trace_context())
+            is_new = key not in self._entries
+            if is_new:
+                planned = plan_call(self.request, copy.copy(call), mesh)
+                self._entries[key] = _Entry(planned, self._compiler_options)
                 planned.call.forget_values()
-                for message in Summary(planned).warnings():
-                    warnings.warn(message, ShardingWarning, stacklevel=3)
-                self._entries[key] = entry
-            return self._entries[key]
+            entry = self._entries[key]
+        for message in Summary(entry.planned).warnings() if is_new else ():
+            warnings.warn(message, ShardingWarning, stacklevel=3)
+        return entry
 
 
-def _jax_can_take(leaf: Any, sharding: jax.NamedSharding) -> bool:
-    if isinstance(leaf, jax.core.Tracer):
-        return False
-    if isinstance(leaf, jax.Array) and leaf.committed:
-        return bool(leaf.sharding == sharding)
-    return bool(sharding.is_fully_addressable)
+class Method(functools.partial[Any]):
+    """A step that is an attribute of a class, bound to an instance."""
+
+    func: Step
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        return self.func.plan(*self.args, *args, **kwargs)
+
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        return self.func.lower(*self.args, *args, **kwargs)
+
+
+def check_runnable(call: Call) -> None:
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        raise ShardingError(
+            f"the step called at {caller()} is inside a shard_map, where it would see only one device's piece; "
+            "call the plain function there, and put mp.jit around the whole."
+        )
+    for i, leaf in enumerate(call.leaves):
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            raise ShardingError(f"the call at {caller()} passes a ShapeDtypeStruct; those are for .plan and .lower.")
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_deleted():
+            raise ShardingError(
+                f"the call at {caller()} passes {call.paths()[i]}, which was donated to an earlier call, or deleted; "
+                "pass what that call returned, or do not donate it."
+            )
 
 
 def _mesh_around(call: Call) -> ProcessMesh:
@@ -166,7 +195,7 @@ def _mesh_around(call: Call) -> ProcessMesh:
         return mesh
     shardings = (getattr(leaf, "sharding", None) for leaf in call.leaves if not isinstance(leaf, jax.core.Tracer))
     meshes = [sharding.mesh for sharding in shardings if isinstance(sharding, jax.NamedSharding)]
-    for found in (*meshes[:1], jax.sharding.get_abstract_mesh()):
+    for found in (*meshes[:1], jax_mesh_around() or jax.sharding.get_abstract_mesh()):
         if not found.empty:
             return as_mesh(found)
     raise ShardingError(

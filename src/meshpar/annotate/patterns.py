@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from meshpar.annotate.primitive import Annotation, Role
 from meshpar.annotate.spread import Spread
 from meshpar.annotate.trees import is_key
@@ -22,7 +24,7 @@ class Leaf:
     """An array among the arguments, and what is said about it."""
 
     paths: tuple[str, ...]
-    """By the argument's name, then by its index."""
+    """By the argument's name, then by its index; then any others, of a shared variable."""
     shape: tuple[int, ...]
     dtype: Any
     annotation: Annotation | None = None
@@ -52,9 +54,13 @@ class Pattern:
     def passes_over(self, leaf: Leaf, spec: Spec) -> bool:
         if self.text in leaf.paths:
             return False
-        if not leaf.shape or (self.has_wildcard and is_key(leaf.dtype)):
+        if not leaf.shape or (self.has_wildcard and _may_be_key(leaf)):
             return bool(spec.entries)
         return self.has_wildcard and not spec.fits(len(leaf.shape))
+
+
+def _may_be_key(leaf: Leaf) -> bool:
+    return is_key(leaf.dtype) or (leaf.shape, leaf.dtype) == ((2,), np.uint32)
 
 
 def parse_patterns(specs: Any, line: Line) -> list[Pattern]:
@@ -100,7 +106,7 @@ def _annotate(pattern: Pattern, spec: Spec, matched: list[Leaf], mesh: ProcessMe
 
 def _nearest(pattern: Pattern, leaves: list[Leaf]) -> str:
     by_index = pattern.text[:1].isdigit()
-    paths = [leaf.paths[-1 if by_index else 0] for leaf in leaves]
+    paths = [next((p for p in leaf.paths if p[:1].isdigit() == by_index), leaf.path) for leaf in leaves]
     if not paths:
         return "the step takes no arrays, so remove it."
     nearest = difflib.get_close_matches(pattern.text, paths, 5, 0)

@@ -52,8 +52,10 @@ def shard_op(
     subject = f"shard_op of {getattr(fn, '__name__', type(fn).__name__)} at {line}"
     if not callable(fn):
         raise ShardingError(f"{subject}: {fn!r} is not callable; pass the function first and the specs by keyword.")
-    if in_specs is not None and not isinstance(in_specs, list | tuple):
-        raise ShardingError(f"{subject}: in_specs is {in_specs!r}; give a sequence with one spec an argument.")
+    if in_specs is not None and (not isinstance(in_specs, list | tuple) or any(isinstance(s, str) for s in in_specs)):
+        raise ShardingError(
+            f"{subject}: in_specs is {in_specs!r}; give a sequence with one spec an argument, such as (['dp', None],)."
+        )
     given = None if mesh is None else as_mesh(mesh)
 
     @functools.wraps(fn, updated=())

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 
 from meshpar.errors import ShardingError
-from meshpar.lower.executable import argument_shardings, placed
+from meshpar.lower.executable import argument_shardings
+from meshpar.lower.moving import no_mesh_around, own_copy, placed, usable_under, would_share
 from meshpar.planned import Planned
 from meshpar.source import caller
 from meshpar.trace.arrays import Form, to_arrays
@@ -37,7 +38,11 @@ def _check(planned: Planned, arrays: Sequence[Any], subject: str) -> None:
 def place(planned: Planned, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
     call = Call(planned.request.signature, args, kwargs)
     _check(planned, call.arrays, f"plan.place at {caller()} got")
-    arrays = call.structure.unflatten(placed(call.leaves, argument_shardings(planned), copy=True))
+    with no_mesh_around() as around:
+        shardings = argument_shardings(planned)
+        # The originals must outlive a donation of what is returned.
+        leaves = placed([own_copy(x) if would_share(x, to) else x for x, to in zip(call.leaves, shardings)], shardings)
+    arrays = call.structure.unflatten(usable_under(around, leaves))
     return call.with_statics(call.form.build(arrays, into=call.objects)[0])
 
 
@@ -59,12 +64,18 @@ def create(planned: Planned, init_fn: Callable[..., Any], init_args: Sequence[An
         made.append((structure, result_form))
         return leaves
 
-    everywhere = jax.NamedSharding(mesh.to_jax(), jax.P())
-    arrays = jax.tree.map(
-        lambda x: x if len(getattr(x, "devices", set)()) > 1 else jax.device_put(x, everywhere), arrays
-    )
-    traced = jax.jit(initialise)
-    shardings = argument_shardings(planned)[: len(traced.eval_shape(arrays))]
-    leaves = jax.jit(traced, out_shardings=shardings)(arrays)
+    with no_mesh_around() as around:
+        arrays = jax.tree.map(lambda x: _on(mesh.to_jax(), x), arrays)
+        traced = jax.jit(initialise)
+        shardings = argument_shardings(planned)[: len(traced.eval_shape(arrays))]
+        leaves = jax.jit(traced, out_shardings=shardings)(arrays)
     structure, result_form = made[-1]
-    return result_form.build(structure.unflatten(leaves))[0]
+    return result_form.build(structure.unflatten(usable_under(around, leaves)))[0]
+
+
+def _on(mesh: jax.sharding.Mesh, x: Any) -> Any:
+    """`x` on the devices of `mesh`, with automatic axes. It stays split if it is on those devices already."""
+    own = getattr(x, "sharding", None)
+    if isinstance(own, jax.NamedSharding) and list(own.mesh.devices.flat) == list(mesh.devices.flat):
+        return jax.device_put(x, jax.NamedSharding(jax.sharding.Mesh(own.mesh.devices, own.mesh.axis_names), own.spec))
+    return jax.device_put(x, jax.NamedSharding(mesh, jax.P()))

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from meshpar.annotate.trees import is_array
+from meshpar.trace.objects import is_a, is_object
 
 
 @jax.tree_util.register_static
@@ -24,23 +25,13 @@ class Static:
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Argument:
-    """Among results: the NNX object that was the `index`th among the arguments."""
+    """Among results: the `index`th of the NNX objects that the step updates in place."""
 
     index: int
 
 
-def _is_a(value: object, module: str, *names: str) -> bool:
-    """Without importing `module`: if the user has not, nothing is of its types."""
-    found = sys.modules.get(module)
-    return found is not None and isinstance(value, tuple(getattr(found, name) for name in names))
-
-
-def _is_object(value: object) -> bool:
-    return _is_a(value, "flax.nnx", "Pytree", "Variable")
-
-
 def _stops_at(value: object) -> bool:
-    return _is_object(value) or _is_a(value, "flax.nnx", "State") or _is_a(value, "equinox", "Module")
+    return is_object(value) or is_a(value, "flax.nnx", "State") or is_a(value, "equinox", "Module")
 
 
 def _held(leaf: Any, numbers: bool) -> Any:
@@ -89,15 +80,24 @@ class Form:
         from flax import nnx
 
         if into is None:
-            state = {i: state for i, state in enumerate(self.states(arrays)) if jax.tree.leaves(state)}
-            objects = nnx.merge(self.graph, nnx.State(state), copy=True)
+            objects = nnx.merge(self.graph, joined(self.states(arrays)), copy=True)
         else:
             objects = update_objects(into, self.states(arrays))
-        found = dict(zip(self.places, objects))
-        parts = self.outline.flatten_up_to(arrays)
-        return self.outline.unflatten(
-            found[i] if i in found else restored(p, arguments) for i, p in enumerate(parts)
-        ), objects
+        return self.around(arrays, objects, arguments), objects
+
+    def around(self, arrays: Any, objects: Sequence[Any], arguments: Sequence[Any] = ()) -> Any:
+        """The tree, with `objects` as they are."""
+        found, parts = dict(zip(self.places, objects)), self.outline.flatten_up_to(arrays)
+        return self.outline.unflatten(found[i] if i in found else restored(p, arguments) for i, p in enumerate(parts))
+
+
+def joined(states: Sequence[Any]) -> Any:
+    """The state of a list of objects."""
+    return sys.modules["flax.nnx"].State({i: state for i, state in enumerate(states) if jax.tree.leaves(state)})
+
+
+def separated(state: Any, count: int) -> list[Any]:
+    return [state[i] if i in state else sys.modules["flax.nnx"].State({}) for i in range(count)]
 
 
 def update_objects(objects: Sequence[Any], states: Sequence[Any]) -> list[Any]:
@@ -115,17 +115,16 @@ def to_arrays(tree: Any, arguments: Sequence[Any] = (), numbers: bool = True) ->
     for i, part in enumerate(parts):
         if isinstance(part, jax.Array):
             continue
-        if _is_object(part):
+        if is_object(part):
             parts[i] = known.get(id(part), part)
             places += [] if id(part) in known else [i]
-        elif _is_a(part, "equinox", "Module"):  # its numbers are settings, such as a dropout rate
+        elif is_a(part, "equinox", "Module"):  # its numbers are settings, such as a dropout rate
             parts[i] = jax.tree.map(lambda leaf: _held(leaf, False), part)
         elif not _stops_at(part):
             parts[i] = _held(part, numbers)
     objects, graph = [parts[i] for i in places], None
     if objects:
-        nnx = sys.modules["flax.nnx"]
-        graph, state = nnx.split(objects)  # together, so that what they share stays shared
-        for n, i in enumerate(places):
-            parts[i] = state[n] if n in state else nnx.State({})
+        graph, state = sys.modules["flax.nnx"].split(objects)  # together, so that what they share stays shared
+        for i, own in zip(places, separated(state, len(places))):
+            parts[i] = own
     return outline.unflatten(parts), Form(outline, tuple(places), graph), objects

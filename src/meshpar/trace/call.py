@@ -8,7 +8,9 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
+from meshpar.annotate.trees import path_text
 from meshpar.errors import ShardingError
 from meshpar.source import Line, caller
 from meshpar.trace.arrays import Static, to_arrays
@@ -96,7 +98,31 @@ class Call:
         traced = tuple(v for slot, v in zip(self.slots, values) if not slot.static)
         self.arrays, self.form, self.objects = to_arrays(traced)
         self.leaves, self.structure = jax.tree.flatten(self.arrays)
-        self.types = tuple(map(abstract, self.leaves))
+        try:
+            self.types = tuple(map(abstract, self.leaves))
+        except TypeError:
+            self._refuse_other_dtypes()
+            raise
+
+    def _refuse_other_dtypes(self) -> None:
+        for path, leaf in zip(self.paths(), self.leaves):
+            if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "OSUMm":
+                raise ShardingError(
+                    f"the call at {caller()} passes {path} with dtype {leaf.dtype}, which JAX cannot hold; "
+                    "leave it out, or encode it as numbers."
+                ) from None
+
+    def paths(self) -> list[str]:
+        """Of each leaf."""
+        slots = self.traced_slots
+        found = jax.tree.leaves_with_path(self.arrays)
+        return [f"{slots[keys[0].idx].labels[0]}/{path_text(keys[1:])}".removesuffix("/") for keys, _ in found]
+
+    @functools.cached_property
+    def donated(self) -> list[bool]:
+        """For each leaf."""
+        trees = zip(self.traced_slots, self.structure.children())
+        return [slot.donated for slot, tree in trees for _ in range(tree.num_leaves)]
 
     @property
     def traced_slots(self) -> list[Slot]:

@@ -15,6 +15,7 @@ from meshpar.layout.spec import ANY, Spec, parse_spec
 from meshpar.mesh import ProcessMesh
 from meshpar.source import Line
 from meshpar.trace.call import Call
+from meshpar.trace.objects import shared_paths
 
 
 def leaves_of(call: Call, patterns: list[Pattern], mesh: ProcessMesh) -> list[Leaf]:
@@ -24,9 +25,28 @@ def leaves_of(call: Call, patterns: list[Pattern], mesh: ProcessMesh) -> list[Le
         found = [path_text(keys) for keys, _ in jax.tree.leaves_with_path(tree)]
         paths += [tuple(f"{label}/{path}" if path else label for label in slot.labels) for path in found]
         empty += [label + path for path in (_empty_subtrees(tree) if patterns else ()) for label in slot.labels]
+    paths = _with_aliases(paths, call)
     leaves = [Leaf(labels, shape, dtype) for labels, (shape, dtype, _) in zip(paths, call.types)]
     apply_patterns(patterns, leaves, empty, mesh)
     return leaves
+
+
+def _with_aliases(paths: list[tuple[str, ...]], call: Call) -> list[tuple[str, ...]]:
+    """A shared NNX variable is one leaf, with a path for each way to it."""
+    outline, slots = call.form.outline, call.traced_slots
+    roots = [keys for keys, _ in jax.tree.leaves_with_path(outline.unflatten(range(outline.num_leaves)))]
+
+    def prefixes(way: tuple[Any, ...]) -> list[str]:
+        slot, *keys = roots[call.form.places[way[0]]]
+        tail = [*([path_text(keys)] if keys else []), *map(str, way[1:]), ""]
+        return ["/".join([label, *tail]) for label in slots[slot.idx].labels]
+
+    for ways in sorted(shared_paths(call.objects), key=lambda ways: -len(ways[0])):
+        starts = [prefix for way in ways for prefix in prefixes(way)]
+        for i, own in enumerate(paths):
+            tails = [path.removeprefix(start) for path in own for start in starts if path.startswith(start)]
+            paths[i] = tuple(dict.fromkeys((*own, *(start + tail for tail in tails for start in starts))))
+    return paths
 
 
 def _empty_subtrees(tree: Any) -> Iterator[str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
+import re
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,16 +12,21 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, AxisType
 
+from meshpar import compat
 from meshpar.annotate.primitive import Annotation, Role
 from meshpar.annotate.trees import spec_per_leaf
-from meshpar.errors import ShardingError
+from meshpar.errors import ShardingError, ShardingWarning
 from meshpar.graph.importer import import_jaxpr
-from meshpar.graph.ir import Block
+from meshpar.graph.ir import ANNOTATION, Block
 from meshpar.graph.simplify import simplify
 from meshpar.mesh import ProcessMesh, use_default_mesh
 from meshpar.source import Line
-from meshpar.trace.arrays import Form, to_arrays
+from meshpar.trace.arrays import Form, separated, to_arrays
 from meshpar.trace.call import Call
+from meshpar.trace.objects import Changes, parts_of
+
+_MESH_CLASH = re.compile(r"Mesh\(|found in mesh|context mesh|shard_map|of the mesh|out_sharding")
+_enclosing = jax.make_user_context(default_value=None)  # unlike a plain variable, it is in JAX's cache keys
 
 
 @dataclass
@@ -30,49 +36,125 @@ class Traced:
     """Of (the result's arrays, the new state of each NNX argument)."""
     form: Form
     """Of the result."""
+    graph: Any = None
+    """If the step changes how its NNX arguments are built, or returns parts of them: the graph of both."""
 
 
-def abstract_mesh(mesh: ProcessMesh) -> AbstractMesh:
-    return AbstractMesh(mesh.shape, mesh.dim_names, (AxisType.Auto,) * len(mesh.shape))
+def enclosing_mesh() -> ProcessMesh | None:
+    """The mesh of the step that is being traced, if any."""
+    return _enclosing.value
+
+
+def abstract_mesh(mesh: ProcessMesh, kind: AxisType = AxisType.Auto) -> AbstractMesh:
+    return AbstractMesh(mesh.shape, mesh.dim_names, (kind,) * len(mesh.shape))
 
 
 def trace(fn: Callable[..., Any], call: Call, mesh: ProcessMesh, line: Line) -> Traced:
-    forms = []
+    clashes: list[Exception] = []
+    for context, shardings in _contexts(call, mesh):
+        types = [jax.ShapeDtypeStruct(s, t, weak_type=w, sharding=to) for (s, t, w), to in zip(call.types, shardings)]
+        try:
+            with (
+                jax.sharding.use_abstract_mesh(AbstractMesh((), ())),  # JAX swaps a mesh only for one of its size
+                jax.sharding.use_abstract_mesh(context),
+                use_default_mesh(None),  # an annotation then means the step's
+                _enclosing(mesh),
+            ):
+                return _trace(fn, call, types, line)
+        except Exception as error:
+            if isinstance(error, ShardingError) or not (clashes or _MESH_CLASH.search(str(error))):
+                raise
+            clashes.append(error)
+    raise ShardingError(
+        f"the step given to mp.jit at {line} uses a JAX mesh that clashes with the step's, {mesh}. Give shard_map "
+        "and with_sharding_constraint `mesh.to_jax()`, whose axes are automatic, and pass sharded arrays as "
+        f"arguments rather than closing over them. JAX said: {clashes[0]}"
+    ) from clashes[0]
+
+
+def _contexts(call: Call, mesh: ProcessMesh) -> Iterator[tuple[AbstractMesh, list[Any]]]:
+    """The JAX meshes to try tracing under, each with the arguments' shardings."""
+    stripped = [None] * len(call.leaves)
+    yield abstract_mesh(mesh), stripped  # lets `with_sharding_constraint` take a bare PartitionSpec
+    yield AbstractMesh((), ()), stripped  # a `shard_map` on another mesh needs no context around it
+    # Code that is written for explicit axes needs its arguments typed as they arrived.
+    arrived = [x.sharding if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x).sharding for x in call.leaves]
+    typed = [s if isinstance(s, jax.NamedSharding) and s.mesh.explicit_axes else None for s in arrived]
+    context = next((s.mesh.abstract_mesh for s in typed if s), abstract_mesh(mesh, AxisType.Explicit))
+    yield context, [s and jax.NamedSharding(context, s.spec) for s in typed]
+
+
+def _trace(fn: Callable[..., Any], call: Call, types: list[jax.ShapeDtypeStruct], line: Line) -> Traced:
+    found = []
 
     def flat(*leaves: Any) -> Any:
-        args, objects = call.form.build(call.structure.unflatten(leaves))
-        before = to_arrays(objects)[1] if objects else None
-        result, form, _ = to_arrays(call.apply(fn, args), objects)
-        states, after, _ = to_arrays(objects)
-        if objects and after != before:
-            raise ShardingError(
-                f"the step given to mp.jit at {line} adds, removes or replaces attributes of an NNX argument; only "
-                "its variables can be updated in place. Create them beforehand, or pop and return the new values."
-            )
-        forms.append(form)
+        result, states, form, graph = _apply(fn, call, call.structure.unflatten(leaves))
+        found.append((form, graph))
         return result, states
 
-    types = [jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in call.types]
+    jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(*types)
+    _check_closure(compat.open_jaxpr(jaxpr)[1], line)
+    block = import_jaxpr(jaxpr)
+    _warn_of_dropped_annotations(block)
+    simplify(block)
+    return Traced(block, shapes, *found[-1])
 
-    def under(context: AbstractMesh) -> Traced:
-        # With no default mesh an annotation means the step's, so a cached trace holds under any.
-        with jax.sharding.use_abstract_mesh(context), use_default_mesh(None):
-            jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(*types)
-        block = import_jaxpr(jaxpr)
-        simplify(block)
-        return Traced(block, shapes, forms[-1])
 
-    try:
-        return under(abstract_mesh(mesh))  # lets `with_sharding_constraint` take a bare PartitionSpec
-    except ValueError as error:
-        if isinstance(error, ShardingError) or "mesh" not in str(error).lower():
-            raise
-        with contextlib.suppress(ValueError, RuntimeError):
-            return under(AbstractMesh((), ()))  # a `shard_map` on another mesh needs no context around it
-        raise ShardingError(
-            f"the step given to mp.jit at {line} uses a JAX mesh that clashes with the step's, {mesh}. Give "
-            f"shard_map and with_sharding_constraint `mesh.to_jax()`, whose axes are automatic. JAX said: {error}"
-        ) from error
+def plain_function(fn: Callable[..., Any], call: Call, mesh: ProcessMesh) -> Callable[..., list[Any]]:
+    """From the call's leaves to those of `Traced.shapes`. Steps that `fn` calls are plain too."""
+
+    def plain(*leaves: Any) -> list[Any]:
+        with _enclosing(mesh):
+            return jax.tree.leaves(_apply(fn, call, call.structure.unflatten(leaves))[:2])
+
+    return plain
+
+
+def _apply(fn: Callable[..., Any], call: Call, arrays: Any) -> tuple[Any, list[Any], Form, Any]:
+    """The result's arrays, the new states of the NNX arguments, and the `form` and `graph` of `Traced`."""
+    args, objects = call.form.build(arrays)
+    if not objects:
+        result, form, _ = to_arrays(call.apply(fn, args))
+        return result, [], form, None
+    with Changes(objects) as changes:
+        objects = changes.copies()
+        before, parts = to_arrays(objects)[1], parts_of(objects)
+        returned = call.apply(fn, call.form.around(arrays, objects))
+        result, form, others = to_arrays(returned, objects)
+        states, after, _ = to_arrays(objects)
+        if after == before and parts.isdisjoint(parts_of(others)) and parts == parts_of(objects):
+            return result, states, form, None
+        result, form, _ = to_arrays(returned, objects + others)
+        graph, state = changes.split(objects + others)
+        return result, separated(state, len(objects + others)), form, graph
+
+
+def _check_closure(constants: Any, line: Line) -> None:
+    for constant in constants:
+        if isinstance(constant, jax.Ref):
+            raise ShardingError(
+                f"the step given to mp.jit at {line} takes or closes over a jax.Ref, which it cannot update in place; "
+                "pass the array, and return its new value."
+            )
+        if isinstance(constant, jax.core.Tracer):
+            raise ShardingError(
+                f"the step given to mp.jit at {line} closes over a value traced by a transformation around it; "
+                "pass that value as an argument, or move the transformation inside the step."
+            )
+
+
+def _warn_of_dropped_annotations(block: Block) -> None:
+    """`shard_tensor` does not work in place. On an argument, or with a name, it counts all the same."""
+    ops = list(block.walk())
+    read = {value for op in ops if op.name != ANNOTATION for value in op.inputs}
+    read.update(value for inner in (block, *(r for op in ops for r in op.regions)) for value in inner.results)
+    annotations = [op for op in ops if op.name == ANNOTATION]
+    used = read | {op.inputs[0] for op in annotations}
+    for op in annotations:
+        said, (x,), (y,) = op.params["annotation"], op.inputs, op.outputs
+        if said.role is Role.TENSOR and not said.name and x.producer and x in read and y not in used:
+            message = f"{said.subject} has no effect; use the result, as in x = mp.shard_tensor(x, ...)."
+            warnings.warn(message, ShardingWarning, stacklevel=2)
 
 
 def output_annotations(traced: Traced, out_specs: Any, mesh: ProcessMesh, line: Line) -> list[Annotation | None]:
@@ -88,7 +170,9 @@ def pair_state(traced: Traced, call: Call) -> dict[int, int]:
     block, trees = traced.block, call.structure.children()
     numbers = call.structure.unflatten(range(len(block.params)))
     result = jax.tree.structure(traced.shapes[0])
-    pairs = dict(enumerate(jax.tree.leaves(call.form.states(numbers)), result.num_leaves))
+    before = dict(jax.tree.leaves_with_path(call.form.states(numbers)))
+    after = enumerate(jax.tree.leaves_with_path(traced.shapes[1]), result.num_leaves)
+    pairs = {r: before[path] for r, (path, _) in after if path in before and _alike(block, r, before[path])}
     subtrees = list(_subtrees(result, 0))
     starts = itertools.accumulate((tree.num_leaves for tree in trees), initial=0)
     for slot, tree, start in sorted(zip(call.traced_slots, trees, starts), key=lambda found: not found[0].donated):

@@ -1,0 +1,73 @@
+"""Moves arrays onto a step's mesh, and keeps the mesh of `jax.set_mesh` out of its way."""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from meshpar.mesh import use_default_mesh
+
+
+def is_placed(x: Any, sharding: jax.NamedSharding) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.sharding == sharding
+
+
+def placed(leaves: Sequence[Any], shardings: Sequence[jax.NamedSharding], donated: Sequence[bool] = ()) -> list[Any]:
+    """`leaves` on the mesh. Each that is to be `donated` has memory of its own, so that nothing else is freed."""
+    found, uses = list(leaves), collections.Counter(map(id, leaves))
+    for i, (x, to, is_donated) in enumerate(zip(leaves, shardings, donated)):
+        if is_donated and _is_concrete(x) and (uses[id(x)] > 1 or (would_share(x, to) and not _is_like(x, to))):
+            found[i] = own_copy(x)
+    moving = [i for i, x in enumerate(found) if not (isinstance(x, jax.core.Tracer) or is_placed(x, shardings[i]))]
+    for i, array in zip(moving, jax.device_put([found[i] for i in moving], [shardings[i] for i in moving])):
+        found[i] = array
+    return found
+
+
+def own_copy(x: Any) -> Any:
+    return jax.device_put(x, x.sharding, may_alias=False) if _is_concrete(x) else x
+
+
+def _is_concrete(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+
+
+def would_share(x: Any, to: jax.NamedSharding) -> bool:
+    """A move reuses the pieces that already fit, even with `may_alias=False`."""
+    return _is_concrete(x) and x.sharding != to and x.sharding.shard_shape(x.shape) == to.shard_shape(x.shape)
+
+
+def _is_like(x: jax.Array, to: jax.NamedSharding) -> bool:
+    return x.sharding.is_equivalent_to(to, x.ndim)
+
+
+def jax_mesh_around() -> jax.sharding.Mesh | None:
+    """The mesh of `jax.set_mesh`. Inside a `jax.jit` it cannot be had."""
+    with contextlib.suppress(ValueError):
+        if not jax.sharding.get_abstract_mesh().empty and not (mesh := jax.sharding.get_mesh()).empty:
+            return mesh
+    return None
+
+
+@contextlib.contextmanager
+def no_mesh_around() -> Iterator[jax.sharding.Mesh | None]:
+    """So that one plan and one executable serve inside and outside such blocks. Gives the JAX mesh that is hidden."""
+    hidden = jax_mesh_around()
+    with use_default_mesh(None), jax.set_mesh(None) if hidden else contextlib.nullcontext():
+        yield hidden
+
+
+def usable_under(mesh: jax.sharding.Mesh | None, tree: Any) -> Any:
+    """Under a mesh with explicit axes JAX computes only with arrays of that mesh. Relabelling them copies nothing."""
+    if mesh is None or not mesh.explicit_axes:
+        return tree
+
+    def relabel(x: Any) -> Any:
+        own = x.sharding.mesh if _is_concrete(x) else None
+        fits = own is not None and own.axis_names == mesh.axis_names and np.array_equal(own.devices, mesh.devices)
+        return jax.device_put(x, jax.NamedSharding(mesh, x.sharding.spec)) if fits else x
+
+    return jax.tree.map(relabel, tree)

@@ -1,0 +1,304 @@
+"""JAX's own sharding, effects and transformations, inside and around a step."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import NamedSharding, P, lax
+from jax.experimental import checkify, io_callback
+from jax.sharding import AxisType
+
+import meshpar as mp
+from helpers import assert_close, compiled_bytes, normal, plain
+
+MESH = mp.ProcessMesh.grid(dp=2, tp=4)
+X, W = normal(8, 16), normal(16, 16)
+SPECS = {"x": ["dp", None], "w": [None, "tp"]}
+
+pytestmark = pytest.mark.filterwarnings("ignore:No annotation reaches")
+
+
+@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=str)
+def jax_mesh(request):
+    return jax.make_mesh((2, 4), ("dp", "tp"), (request.param,) * 2)
+
+
+def gram(x, w):
+    y = jnp.tanh(x @ w)
+    return y @ y.T
+
+
+@pytest.mark.parametrize("form", ["bare", "named", "device_put"])
+def test_a_sharding_constraint_is_an_annotation(form):
+    def loss(x, w, constrain=True):
+        sharding = P("dp", "tp") if form == "bare" else NamedSharding(MESH.to_jax(), P("dp", "tp"))
+        hint = jax.device_put if form == "device_put" else lax.with_sharding_constraint
+        return jnp.sin(hint(x @ w, sharding) if constrain else x @ w).sum()
+
+    step = mp.jit(jax.grad(loss, 1), MESH)
+    assert [attr.shard_spec for attr in step.plan(X, W).inputs] == [["dp", None], [None, "tp"]]
+    assert_close(step(X, W), jax.grad(loss, 1)(X, W, False))
+
+
+def test_a_constraint_on_an_unknown_axis_is_refused():
+    with pytest.raises(mp.ShardingError, match=r"test_jax_interplay.py:\d+.*model"):
+        mp.jit(lambda x: lax.with_sharding_constraint(x, P("model")), MESH).plan(X)
+
+
+def test_an_error_of_the_users_is_left_alone():
+    def fn(x):
+        raise ValueError("my triangle mesh has a hole")
+
+    with pytest.raises(ValueError, match=r"^my triangle mesh"):
+        mp.jit(fn, MESH)(X)
+
+
+@pytest.mark.parametrize("given", ["jax mesh", "process mesh", "none"])
+def test_arrays_on_a_jax_mesh_bring_their_layout(jax_mesh, given):
+    x, w = jax.device_put((X, W), (NamedSharding(jax_mesh, P("dp")), NamedSharding(jax_mesh, P(None, "tp"))))
+    step = mp.jit(gram, {"jax mesh": jax_mesh, "process mesh": MESH, "none": None}[given])
+    assert [attr.shard_spec for attr in step.plan(x, w).inputs] == list(SPECS.values())
+    for _ in range(4):
+        assert_close(step(x, w), plain(gram, X, W))
+
+
+@pytest.mark.parametrize("mesh", [None, MESH, mp.ProcessMesh.grid(tp=2, dp=2)], ids=["none", "same", "another"])
+def test_set_mesh_around_everything(jax_mesh, mesh):
+    want = plain(gram, X, W)
+    with jax.set_mesh(jax_mesh):
+        step, x = mp.jit(gram, mesh, specs=SPECS), jnp.asarray(X) + 0
+        found = [step(x, W) for _ in range(4)]
+        plan = step.plan(x, W)
+        found.append(step.lower(x, W).compile()(*plan.place(x, W)))
+        found.append(step(*plan.create(lambda x: (x, jnp.asarray(W)), x)))
+    assert_close(found, [want] * 6)
+
+
+def test_set_mesh_chooses_the_devices():
+    with jax.set_mesh(jax.make_mesh((2,), ("dp",), devices=jax.devices()[6:])):
+        found = mp.jit(lambda x: x + 1, specs={"x": ["dp", None]})(X)
+    assert found.devices() == set(jax.devices()[6:])
+
+
+def test_closed_over_arrays():
+    w, key = mp.shard_tensor(W, ["dp", "tp"], mesh=MESH), jax.random.key(1)
+    step = mp.jit(lambda x: gram(x, w) + jax.random.normal(key, (8, 8)), MESH, specs={"x": ["dp", "tp"]})
+    assert_close(step(X), plain(gram, X, W) + jax.random.normal(key, (8, 8)))
+
+
+def test_a_closed_over_array_with_explicit_axes_works_or_is_refused():
+    w = jax.device_put(W, NamedSharding(jax.make_mesh((2, 4), ("dp", "tp")), P(None, "tp")))
+    assert_close(mp.jit(lambda x: x @ w, MESH)(X), X @ W)
+    with pytest.raises(mp.ShardingError, match="rather than closing over them"):
+        mp.jit(lambda x: gram(x, w), MESH)(X)
+
+
+def test_code_written_for_explicit_axes():
+    def loss(x, w):
+        kernel = jax.shard_map(lambda x, w: lax.psum(x @ w, "tp"), mesh=mesh, in_specs=specs, out_specs=P("dp"))
+        y = jax.reshard(jnp.sin(kernel(x, w)), P("dp", "tp"))
+        return jnp.square(jnp.matmul(y, w, out_sharding=P("dp"))).mean()
+
+    mesh, specs = jax.make_mesh((2, 4), ("dp", "tp")), (P("dp", "tp"), P("tp"))
+    with jax.set_mesh(mesh):
+        x, w = jax.device_put((X, W), specs)
+        found = w - mp.jit(jax.grad(loss, 1))(x, w)
+    assert_close(found, W - jax.grad(lambda w: jnp.square(jnp.sin(X @ w) @ w).mean())(W))
+
+
+KERNELS = {
+    "psum": (lambda x, w: lax.psum(x @ w, "tp"), (P("dp", "tp"), P("tp")), P("dp")),
+    "pmean over both": (lambda x, w: lax.pmean(x @ w, ("tp", "dp")), (P("dp", "tp"), P("tp")), P()),
+    "psum_scatter": (
+        lambda x, w: lax.psum_scatter(x @ w, "tp", scatter_dimension=1, tiled=True),
+        (P("dp", "tp"), P("tp")),
+        P("dp", "tp"),
+    ),
+    "all_gather": (lambda x, w: x @ lax.all_gather(w, "dp", tiled=True), (P("dp"), P("dp", "tp")), P("dp", "tp")),
+    "all_to_all": (lambda x, w: lax.all_to_all(x @ w, "tp", 0, 1, tiled=True), (P(), P(None, "tp")), P("tp")),
+    "ppermute": (
+        lambda x, w: lax.ppermute(x @ w, "tp", [(i, (i + 1) % 4) for i in range(4)]),
+        (P("dp"), P(None, "tp")),
+        P("dp", "tp"),
+    ),
+    "axis_index": (
+        lambda x, w: x @ w * lax.axis_index(("tp", "dp")) / lax.axis_size("tp"),
+        (P(("tp", "dp")), P()),
+        P(("tp", "dp")),
+    ),
+    "loop": (
+        lambda x, w: lax.fori_loop(0, 2, lambda _, x: jnp.sin(x + lax.psum(x, "dp") @ w), x),
+        (P("dp"), P()),
+        P("dp"),
+    ),
+}
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_shard_map_is_inlined_with_its_gradient(name, check_vma):
+    body, in_specs, out_specs = KERNELS[name]
+    kernel = jax.shard_map(body, mesh=MESH.to_jax(), in_specs=in_specs, out_specs=out_specs, check_vma=check_vma)
+    fn = jax.value_and_grad(lambda x, w: jnp.square(kernel(jnp.tanh(x), w / 4)).mean(), (0, 1))
+    step = mp.jit(fn, MESH)
+    assert_close(step(X, W), jax.jit(fn)(X, W))
+    assert step.plan(X, W).bytes_sent == pytest.approx(compiled_bytes(step, X, W), rel=0.02)
+
+
+@pytest.mark.parametrize("way", ["the step's", "some axes", "other names"])
+def test_a_shard_map_on_any_view_of_the_devices(way):
+    options, axis = {
+        "the step's": ({}, "tp"),
+        "some axes": ({"axis_names": {"tp"}}, "tp"),
+        "other names": ({"mesh": jax.make_mesh((8,), ("all",), (AxisType.Auto,))}, "all"),
+    }[way]
+
+    def fn(x, w):
+        specs = {"in_specs": (P(None, axis), P(axis)), "out_specs": P()}
+        return jnp.sin(jax.shard_map(lambda x, w: lax.psum(x @ w, axis), **specs, **options)(x, w))
+
+    assert_close(mp.jit(fn, MESH, specs={"x": ["dp", ...]})(X, W), np.sin(X @ W))
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("place", ["top", "scan", "while", "cond", "grad"])
+def test_callbacks_run_once_on_whole_values(place, ordered):
+    seen = []
+
+    def layer(x, w):
+        y = x @ w / 4
+        io_callback(seen.append, None, lax.stop_gradient(y), ordered=ordered)
+        return y
+
+    fn = {
+        "top": layer,
+        "scan": lambda x, w: lax.scan(lambda x, _: (layer(x, w), None), x, length=3)[0],
+        "while": lambda x, w: lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, layer(c[1], w)), (0, x)),
+        "cond": lambda x, w: [lax.cond(sign * x[0, 0] > 0, layer, lambda x, _: x, x, w) for sign in (1, -1)],
+        "grad": jax.grad(lambda x, w: layer(x, w).sum()),
+    }[place]
+    want = plain(fn, X, W)
+    jax.effects_barrier()
+    expected, seen[:] = list(seen), []
+    step = mp.jit(fn, MESH, specs={"x": ["dp", "tp"]})
+    for _ in range(3):
+        assert_close(step(X, W), want)
+        jax.effects_barrier()
+    assert_close([jnp.asarray(y) for y in seen], expected * 3)
+
+
+def test_debug_prints_come_once(capsys):
+    def fn(x):
+        jax.debug.print("total {}", x.sum())
+        return lax.scan(lambda c, row: (c, jax.debug.print("row {}", row)), 0, x[:2])[0]
+
+    mp.jit(fn, MESH, specs={"x": ["dp", "tp"]})(np.arange(16).reshape(4, 4)).block_until_ready()
+    jax.effects_barrier()
+    assert sorted(capsys.readouterr().out.splitlines()) == ["row [0 1 2 3]", "row [4 5 6 7]", "total 120"]
+
+
+def test_a_callbacks_result_reaches_every_device():
+    def fn(x):
+        types = x, jax.ShapeDtypeStruct(x.shape, bool)
+        return jax.pure_callback(lambda x: (np.sort(x, 0), np.asarray(x) > 0), types, x)
+
+    assert_close(mp.jit(fn, MESH, specs={"x": ["dp", "tp"]})(X), (np.sort(X, 0), X > 0))
+
+
+def test_an_ordered_print_is_refused():
+    with pytest.raises(mp.ShardingError, match=r"test_jax_interplay.py:\d+.*ordered=False"):
+        mp.jit(lambda x: jax.debug.print("{}", x, ordered=True), MESH)(X)
+
+
+def test_checkify_inside_a_step():
+    def fn(x):
+        checkify.check(jnp.all(x < 100), "too large")
+        return x + 1
+
+    step = mp.jit(checkify.checkify(fn), MESH, specs={"0": ["dp", "tp"]})
+    assert step(X)[0].get() is None
+    assert "too large" in step(1000 * X)[0].get()
+
+
+def test_float0_results_and_arguments():
+    fn = jax.grad(lambda p: (p["x"] * p["n"]).sum(), allow_int=True)
+    p = {"x": X, "n": np.arange(128, dtype=np.int32).reshape(8, 16)}
+    step = mp.jit(fn, MESH, specs={"p/*": ["dp", "tp"]})
+    for _ in range(4):
+        grads = step(p)
+    assert (grads["n"].dtype, grads["n"].shape) == (jax.dtypes.float0, (8, 16))
+    assert_close(grads["x"], p["n"].astype(np.float32))
+    assert mp.jit(lambda g: g, MESH)(grads)["n"].dtype == jax.dtypes.float0
+
+
+def test_references_inside_a_step():
+    def fn(x):
+        total = jax.new_ref(jnp.zeros(16))
+        total[...] += x.sum(0)
+        total[0] = 1.0
+        return total[...]
+
+    assert_close(mp.jit(fn, MESH, specs={"x": ["dp", "tp"]})(X), plain(fn, X))
+
+
+def test_a_reference_from_outside_is_refused():
+    def add(total, x):
+        total[...] += x
+
+    total = jax.new_ref(jnp.zeros((8, 16)))
+    for attempt in (lambda: mp.jit(add, MESH)(total, X), lambda: mp.jit(lambda x: add(total, x), MESH)(X)):
+        with pytest.raises(mp.ShardingError, match=r"test_jax_interplay.py:\d+.*[Rr]ef"):
+            attempt()
+
+
+AROUND = {
+    "jit": jax.jit,
+    "vmap": lambda f: lambda x, w: jax.vmap(f, (0, None))(jnp.stack([x, -x, 2 * x]), w),
+    "scan": lambda f: lambda x, w: lax.scan(lambda w, _: (w / 2, f(x, w)), w, length=3),
+    "checkpoint": jax.checkpoint,
+    "mp.jit": lambda f: mp.jit(lambda x, w: 2 * f(x + 1, w), MESH, specs={"x": ["tp", None]}),
+    "grad in mp.jit": lambda f: mp.jit(jax.grad(lambda x, w: f(x, w).sum()), MESH),
+}
+
+
+@pytest.mark.parametrize("name", AROUND)
+def test_transformations_around_a_step(name):
+    step = mp.jit(gram, MESH, specs=SPECS)
+    for _ in range(3):
+        step(X, W / 4)
+    assert_close(AROUND[name](step)(X, W / 4), AROUND[name](gram)(X, W / 4))
+
+
+def test_an_inner_step_keeps_its_annotations():
+    inner = mp.jit(lambda x, w: x @ w, MESH, specs=SPECS, out_specs=["tp", None])
+    plan = mp.jit(lambda x, w: inner(x, w), MESH).plan(X, W)
+    assert [attr.shard_spec for attr in (*plan.inputs, plan.outputs)] == [["dp", None], [None, "tp"], ["tp", None]]
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_gradient_around_a_step_is_refused(around):
+    step = around(mp.jit(lambda x: (x * lax.stop_gradient(x)).sum(), MESH, specs={"x": ["dp", "tp"]}))
+    with pytest.raises(mp.ShardingError, match=r"test_jax_interplay.py:\d+.*take the gradient inside"):
+        jax.grad(step)(X)
+
+
+def test_a_closed_over_tracer_is_refused():
+    with pytest.raises(mp.ShardingError, match=r"test_jax_interplay.py:\d+.*pass that value as an argument"):
+        jax.jit(lambda w: mp.jit(lambda x: x @ w, MESH)(X))(W)
+
+
+def test_a_step_inside_a_shard_map_is_refused():
+    step = mp.jit(lambda x: x + 1, MESH)
+    with pytest.raises(mp.ShardingError, match="inside a shard_map"):
+        jax.shard_map(step, mesh=MESH.to_jax(), in_specs=P("dp"), out_specs=P("dp"))(X)
+
+
+def test_debugging_modes():
+    step = mp.jit(gram, MESH, specs=SPECS)
+    for mode in (jax.disable_jit, jax.checking_leaks, jax.debug_nans):
+        with mode() if mode is not jax.debug_nans else mode(True):
+            found = step(X, W)
+        assert_close(found, plain(gram, X, W))
+    with jax.enable_x64():
+        wide = X.astype(np.float64), W.astype(np.float64)
+        assert_close(step(*wide), plain(gram, *wide), 1e-12)
