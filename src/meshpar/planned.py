@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +51,19 @@ class Planned:
         return self.request.line
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A large graph is millions of live objects. Python's collector would spend half the time looking them over."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
+
+
+@_collector_paused()
 def plan_call(request: Request, call: Call, mesh: ProcessMesh) -> Planned:
     line, pipeline, rules = request.line, request.pipeline, Rules()
     grid = pipeline_grid(Grid(mesh), pipeline) if pipeline else Grid(mesh)

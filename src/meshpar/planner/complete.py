@@ -7,18 +7,25 @@ from dataclasses import dataclass
 from meshpar.graph.ir import Block, Value
 from meshpar.graph.ports import OUTSIDE
 from meshpar.layout.grid import Grid
+from meshpar.layout.layout import piece_count
 from meshpar.layout.traffic import ALL_GATHER
-from meshpar.planner.costs import Costs
+from meshpar.planner.choices import Choices
+from meshpar.planner.costs import Costs, inner_layout
 from meshpar.planner.memory import local_bytes, profile
 from meshpar.planner.network import Boundary, Kind, Network, Node
 from meshpar.planner.options import Menu
-from meshpar.planner.program import Choices, Move, Program, build_program
+from meshpar.planner.program import Move, Program, build_program
 from meshpar.planner.reach import Reach
 from meshpar.planner.solve import Bounds, solve
 from meshpar.rules import Rules
 
 KEPT_SHARE = 0.25
 """Weights gathered for the forward pass are kept for the backward pass up to this share of peak memory."""
+KEPT_IN_LOOP = 24e9
+"""A pipeline keeps up to this many bytes a device gathered; past it, it gathers and scatters for each microbatch."""
+HELD_BYTE = 4.0
+"""What a byte is worth in a layer stack that a scan would hold gathered: more than gathering it again."""
+FORBIDDEN_BYTE = 1e4
 
 
 @dataclass
@@ -35,15 +42,24 @@ def complete(block: Block, boundary: Boundary, grid: Grid, rules: Rules, bounds:
     network = Network(block, boundary, rules)
     reach = Reach(network, grid)
     grid, menus, weights = reach.grid, reach.menus(), _weights(network)
-    costs = Costs(network, menus, grid, _looped_weights(network, weights))
-    chosen, within_bounds = solve(costs.problem, costs.layouts, bounds)
-    options = {node: menus[node].options[chosen[i]] for i, node in enumerate(network.nodes)}
-    homes = {value: costs.layouts[i][chosen[i]] for value, i in costs.homes.items()}
-    choices = Choices(network, costs, options, homes, grid.whole)  # type: ignore[arg-type]
+    held = _looped_weights(reach, weights)
+    choices, within_bounds = _choose(network, menus, grid, held, bounds)
+    if too_large := _too_large_for_the_loop(choices):
+        choices, within_bounds = _choose(network, menus, grid, dict.fromkeys(too_large, FORBIDDEN_BYTE) | held, bounds)
     program = build_program(block, choices, set())
     if regathered := _worth_gathering_again(program, weights, grid):
         program = build_program(block, choices, regathered)
     return Completion(grid, program, reach, menus, choices, within_bounds)
+
+
+def _choose(
+    network: Network, menus: dict[Node, Menu], grid: Grid, held: dict[Node, float], bounds: Bounds
+) -> tuple[Choices, bool]:
+    costs = Costs(network, menus, grid, held)
+    chosen, within_bounds = solve(costs.problem, costs.layouts, bounds)
+    options = {node: menus[node].options[chosen[i]] for i, node in enumerate(network.nodes)}
+    homes = {value: layouts[chosen[i]] for value, (i, layouts) in costs.homes.items()}
+    return Choices(network, costs, options, homes), within_bounds
 
 
 def _weights(network: Network) -> dict[Value, bool | None]:
@@ -59,15 +75,31 @@ def _weights(network: Network) -> dict[Value, bool | None]:
     return found
 
 
-def _looped_weights(network: Network, weights: dict[Value, bool | None]) -> set[Node]:
-    """The ports through which weights must pass still split, so that a loop gathers them a layer at a time."""
-    found = set()
-    for node in network.nodes:
-        if node.port is not None and node.port.reads[0].region == OUTSIDE and node.reads[0] in weights:
-            regather = weights[node.reads[0]]
-            if regather if node.crosses_loop else node.port.stacked and regather is not False:
-                found.add(node)
+def _looped_weights(reach: Reach, weights: dict[Value, bool | None]) -> dict[Node, float]:
+    """The ports through which weights should pass still split, with what a byte that a device holds there is worth."""
+    found = {}
+    for node in reach.network.nodes:
+        if node.crosses_loop:
+            origins = (reach.spreading.origin.get((node.writes[0], axis)) for axis in reach.grid.devices)
+            if any(spread.regather for origin in origins if origin and origin.leaf for spread in origin.leaf.spreads):
+                found[node] = FORBIDDEN_BYTE
+        elif node.port and node.port.stacked and node.port.reads[0].region == OUTSIDE and node.reads[0] in weights:
+            found[node] = {None: HELD_BYTE, True: FORBIDDEN_BYTE, False: 0.0}[weights[node.reads[0]]]
     return found
+
+
+def _too_large_for_the_loop(choices: Choices) -> list[Node]:
+    """If keeping a pipeline's weights gathered, and their gradients whole, takes too much: the ports concerned."""
+    grid, gains = choices.costs.grid, {}
+    for node in choices.network.nodes:
+        if node.crosses_loop and not isinstance(node.in_time, tuple) and node.port is not None:
+            options = choices.costs.menus[node].options
+            pieces = [
+                piece_count(inner_layout(node, option), grid.sizes) for option in (choices.options[node], *options)
+            ]
+            inside = node.writes[:1] if node.port.reads[0].region == OUTSIDE else node.reads
+            gains[node] = sum(value.nbytes for value in inside) * (1 / pieces[0] - 1 / max(pieces))
+    return list(gains) if sum(gains.values()) > KEPT_IN_LOOP * grid.size(grid.stages) else []
 
 
 def _worth_gathering_again(program: Program, weights: dict[Value, bool | None], grid: Grid) -> set[Value]:

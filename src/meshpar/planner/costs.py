@@ -15,19 +15,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from meshpar.graph.ir import Value
+from meshpar.graph.ports import OUTSIDE
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import Layout, Split, nests, piece_count, splits, with_placements
 from meshpar.layout.route import Route, route
 from meshpar.planner.network import Network, Node
-from meshpar.planner.options import Menu
+from meshpar.planner.options import Menu, Option
 from meshpar.planner.problem import Problem
 
 LAUNCH = 1024.0
 """What starting a collective is worth."""
 LOCAL_BYTE = 0.002
 """What a byte written on the device is worth."""
-HELD_BYTE = 4.0
-"""What a byte is worth in a weight that would be held gathered throughout a loop: more than gathering it again."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,17 +37,22 @@ class Column:
     index: np.ndarray
 
 
-class Costs:
-    """Variable i of `problem` is node i; the homes follow."""
+def inner_layout(node: Node, option: Option) -> Layout:
+    """Of a port into or out of a pipeline: the layout on the stage's side."""
+    return (option.writes if node.port and node.port.reads[0].region == OUTSIDE else option.reads)[0]
 
-    def __init__(self, network: Network, menus: dict[Node, Menu], grid: Grid, keep_split: set[Node]) -> None:
-        self._network, self._menus, self.grid = network, menus, grid
+
+class Costs:
+    """Variable i of `problem` is node i; the homes follow. `held` prices the bytes that a device holds at a port."""
+
+    def __init__(self, network: Network, menus: dict[Node, Menu], grid: Grid, held: dict[Node, float]) -> None:
+        self._network, self.menus, self.grid = network, menus, grid
         self._columns: dict[Hashable, Column] = {}
         self._arrays: dict[Hashable, np.ndarray] = {}
-        self.problem = Problem([self._own(node, node in keep_split) for node in network.nodes])
-        self.layouts = [[option.choices for option in menus[node].options] for node in network.nodes]
+        self.problem = Problem([self._own(node, held.get(node, 0.0)) for node in network.nodes])
+        self.layouts: list[Sequence[Sequence[Hashable]]] = [menus[node].choices for node in network.nodes]
         """For each variable and option, what it does along each axis."""
-        self.homes: dict[Value, int] = {}
+        self.homes: dict[Value, tuple[int, Sequence[Layout]]] = {}
         number = {node: i for i, node in enumerate(network.nodes)}
         for value, readers in network.readers.items():
             writer, result = network.writer[value]
@@ -57,10 +61,11 @@ class Costs:
             if len(wanted) > 1 and value.nbytes:
                 home = self._home(written, [column for _, column in wanted], value)
                 if len(home.distinct) > 1:
-                    self.homes[value] = self.problem.add_variable(self._zeros(len(home.distinct)))
-                    self.layouts.append(list(home.distinct))
-                    self.problem.add_edge(source, self.homes[value], self._matrix(written, home, value))
-                    source, written = self.homes[value], home
+                    variable = self.problem.add_variable(self._zeros(len(home.distinct)))
+                    self.homes[value] = variable, home.distinct
+                    self.layouts.append(home.distinct)
+                    self.problem.add_edge(source, variable, self._matrix(written, home, value))
+                    source, written = variable, home
             for target, column in wanted:
                 self.problem.add_edge(source, target, self._matrix(written, column, value))
 
@@ -75,19 +80,18 @@ class Costs:
     def _zeros(self, count: int) -> np.ndarray:
         return self._arrays.setdefault(count, np.zeros(count))
 
-    def _own(self, node: Node, keep_split: bool) -> np.ndarray:
-        menu, grid = self._menus[node], self.grid
-        key = (menu, node.weight, keep_split, *(value.nbytes for value in node.writes or node.reads))
+    def _own(self, node: Node, held_byte: float) -> np.ndarray:
+        menu, grid = self.menus[node], self.grid
+        key = (menu, node.weight, held_byte, *(value.nbytes for value in node.writes or node.reads))
         if key not in self._arrays:
             costs = []
             for option in menu.options:
                 tensors = zip(node.writes, option.writes) if node.writes else zip(node.reads, option.reads)
                 cost = LOCAL_BYTE * sum(value.nbytes / piece_count(layout, grid.sizes) for value, layout in tensors)
                 cost += sum(transfer.times * (transfer.bytes_sent + LAUNCH) for transfer in option.transfers)
-                if keep_split:
-                    held = option.writes[0] if node.crosses_loop else option.reads[0]
-                    turns = self._network.weight[node.writes[0]] if node.crosses_loop else 1
-                    cost += HELD_BYTE * turns * node.reads[0].nbytes / piece_count(held, grid.sizes)
+                if held_byte:
+                    held = inner_layout(node, option) if node.crosses_loop else option.reads[0]
+                    cost += held_byte * node.reads[0].nbytes / piece_count(held, grid.sizes)
                 if node.crosses_loop:
                     cost += self._delivery(node, option.reads + option.writes)
                 costs.append(cost * node.weight)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -46,6 +47,10 @@ class Option(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Menu:
     options: tuple[Option, ...]
+
+    @cached_property
+    def choices(self) -> list[tuple[Choice, ...]]:
+        return [option.choices for option in self.options]
 
 
 class Menus:

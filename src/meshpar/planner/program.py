@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from meshpar.graph.ir import Block, Op, Value
-from meshpar.graph.ports import OUTSIDE
-from meshpar.graph.site import NOWHERE, Site
+from meshpar.graph.ports import OUTSIDE, End
+from meshpar.graph.site import Site
 from meshpar.layout.layout import Layout
 from meshpar.layout.route import Step
 from meshpar.layout.traffic import ALL_GATHER
-from meshpar.planner.costs import Costs
-from meshpar.planner.network import Network, Node
+from meshpar.planner.choices import Choices
+from meshpar.planner.network import Node
 from meshpar.planner.options import Option
 from meshpar.rules import Rule
 
@@ -31,6 +31,8 @@ class Move:
     target: Copy
     step: Step
     site: Site
+    reader: Node
+    """The first that needs it."""
     after: Copy | None = None
     """Held back until this exists, so that XLA cannot merge it with an earlier, equal move."""
 
@@ -58,27 +60,13 @@ class Program:
                 yield from region.walk()
 
 
-@dataclass
-class Choices:
-    """What the solver decided."""
-
-    network: Network
-    costs: Costs
-    options: dict[Node, Option]
-    homes: dict[Value, Layout]
-    whole: Layout
-
-    def written(self, value: Value) -> Layout:
-        if value.constant is not None:
-            return self.whole
-        node, result = self.network.writer[value]
-        return self.options[node].writes[result]
-
-
 def build_program(block: Block, choices: Choices, regathered: set[Value]) -> Program:
     """The values in `regathered` are gathered anew for the backward pass."""
-    wanted = [choices.options[node].reads[0] for node in choices.network.results]
-    return _Builder(choices, regathered).build(block, wanted, NOWHERE)
+    return _Builder(choices, regathered).build(block, [(node, 0) for node in choices.network.results])
+
+
+Reader = tuple[Node, int]
+"""A node, and which of its operands."""
 
 
 class _Builder:
@@ -90,68 +78,63 @@ class _Builder:
         self._steps: list[Move | Run] = []
         self._gathered_again: set[Value] = set()
 
-    def build(self, block: Block, wanted: Sequence[Layout], site: Site) -> Program:
+    def build(self, block: Block, readers: Sequence[Reader]) -> Program:
+        """`readers` take the block's results."""
         params = [self._define(value) for value in block.params]
         for op in block.ops:
             self._steps.append(self._control(op) if op.regions else self._run(op))
             for value in op.outputs:
-                self._shrink(value, op.site)
-        sites = [value.producer.site if value.producer else site for value in block.results]
-        return Program(params, self._steps, list(map(self._fetch, block.results, wanted, sites)))
+                self._shrink(value)
+        return Program(params, self._steps, [self._fetch(reader) for reader in readers])
 
     def _define(self, value: Value) -> Copy:
         self._copies[value] = [Copy(value, self._choices.written(value))]
         return self._copies[value][0]
 
-    def _operands(self, op: Op, layouts: Sequence[Layout]) -> list[Copy]:
-        again = [value for value in op.inputs if op.site.phase == "backward" and value in self._regathered]
-        others = (
-            self._copies[v][0]
-            for v in op.inputs
-            if v not in again and v.producer and v.producer.site.phase == "backward"
-        )
-        after = next(others, None) if again else None
+    def _operands(self, op: Op, readers: Sequence[Reader]) -> list[Copy]:
+        again = [value for value in op.inputs if value in self._regathered] if op.site.phase == "backward" else []
+        cotangents = (v for v in op.inputs if v not in again and v.producer and v.producer.site.phase == "backward")
+        after = next((self._copies[value][0] for value in cotangents), None) if again else None
         for value in again if after else ():
             if value not in self._gathered_again:
                 self._gathered_again.add(value)
                 del self._copies[value][1:]
-        return [self._fetch(v, layout, op.site, after if v in again else None) for v, layout in zip(op.inputs, layouts)]
+        return [self._fetch(reader, after if value in again else None) for value, reader in zip(op.inputs, readers)]
 
     def _run(self, op: Op) -> Run:
         (node,) = self._choices.network.of_op[op]
-        option = self._choices.options[node]
-        return Run(op, self._operands(op, option.reads), list(map(self._define, op.outputs)), node.rule, option)
+        operands = self._operands(op, [(node, i) for i in range(len(op.inputs))])
+        return Run(op, operands, list(map(self._define, op.outputs)), node.rule, self._choices.options[node])
 
     def _control(self, op: Op) -> Run:
-        wanted: dict[tuple[int, int], Layout] = {}
-        for node in self._choices.network.of_op[op]:
-            wanted.update(zip(node.port.reads if node.port else (), self._choices.options[node].reads))
-        operands = self._operands(op, [wanted[OUTSIDE, i] for i in range(len(op.inputs))])
+        nodes = self._choices.network.of_op[op]
+        readers = {end: (node, i) for node in nodes if node.port for i, end in enumerate(node.port.reads)}
+        operands = self._operands(op, [readers[End(OUTSIDE, i)] for i in range(len(op.inputs))])
         regions = [
-            _Builder(self._choices, self._regathered).build(
-                region, [wanted[r, i] for i in range(len(region.results))], op.site
-            )
-            for r, region in enumerate(op.regions)
+            _Builder(self._choices, self._regathered).build(b, [readers[End(r, i)] for i in range(len(b.results))])
+            for r, b in enumerate(op.regions)
         ]
         return Run(op, operands, list(map(self._define, op.outputs)), regions=regions)
 
-    def _shrink(self, value: Value, site: Site) -> None:
+    def _shrink(self, value: Value) -> None:
         """Finishes a reduction where it arises, if all readers want that, so that the parts are not held."""
         choices, written = self._choices, self._copies[value][0].layout
         readers = choices.network.readers.get(value, ())
         if len(readers) == 1 and any(isinstance(placement, str) for placement in written):
             wanted = choices.options[readers[0][0]].reads[readers[0][1]]
             if all(step.kind != ALL_GATHER for step in choices.costs.route(value, written, wanted).steps):
-                self._fetch(value, wanted, site)
+                self._fetch(readers[0])
 
-    def _fetch(self, value: Value, layout: Layout, site: Site, after: Copy | None = None) -> Copy:
+    def _fetch(self, reader: Reader, after: Copy | None = None) -> Copy:
+        node, i = reader
+        value, layout = node.reads[i], self._choices.options[node].reads[i]
         copies = self._copies.get(value) or [self._define(value)]
         if copies[0].layout == layout:
             return copies[0]
         home = self._choices.homes.get(value)
         if home is not None and self._cheapest(value, layout)[0] > 0:
-            self._move(value, home, site, after)
-        return self._move(value, layout, site, after)
+            self._move(value, home, node, after)
+        return self._move(value, layout, node, after)
 
     def _cheapest(self, value: Value, layout: Layout) -> tuple[float, Copy]:
         costs, time = self._choices.costs, self._choices.costs.grid.time
@@ -159,14 +142,13 @@ class _Builder:
         priced = ((costs.reshard(value, copy.layout, layout), copy) for copy in usable)
         return min(priced, key=lambda pair: (pair[0], pair[1].layout != layout))
 
-    def _move(self, value: Value, layout: Layout, site: Site, after: Copy | None) -> Copy:
-        _, copy = self._cheapest(value, layout)
-        for step in self._choices.costs.route(value, copy.layout, layout).steps:
+    def _move(self, value: Value, layout: Layout, reader: Node, after: Copy | None) -> Copy:
+        choices, (_, copy) = self._choices, self._cheapest(value, layout)
+        for step in choices.costs.route(value, copy.layout, layout).steps:
             reduces = isinstance(copy.layout[step.axes[0]], str)
+            site = choices.maker(value, step.axes[0]) if reduces else choices.user(reader)
             target = Copy(value, step.layout)
-            self._steps.append(
-                Move(copy, target, step, value.producer.site if reduces and value.producer else site, after)
-            )
+            self._steps.append(Move(copy, target, step, site, reader, after))
             self._copies[value].append(target)
             copy, after = target, None
         return copy

@@ -19,12 +19,15 @@ import numpy as np
 from scipy import optimize, sparse
 
 from meshpar.planner.problem import Problem, Reduction
+from meshpar.planner.repeats import tied
 
 Chosen = dict[int, int]
 
 
 @dataclass(frozen=True)
 class Bounds:
+    variables: int = 4_000
+    """Past this many, those with like surroundings are tied together."""
     entries: int = 400_000
     """Of the edges' cost matrices, in one linear program."""
     iterations: int = 200_000
@@ -37,6 +40,17 @@ def solve(problem: Problem, choices: Sequence[Sequence[Sequence[Hashable]]], bou
     `choices[v][a]` is what option a of variable v does along each axis. Past the bounds, one axis at a
     time is solved with the others held.
     """
+    if len(problem.own) <= bounds.variables:
+        return _solve_or_sweep(problem, choices, bounds)
+    smaller, kinds = tied(problem, bounds.variables)
+    examples = dict(zip(kinds, choices))
+    chosen, within_bounds = _solve_or_sweep(smaller, [examples[kind] for kind in smaller.own], bounds)
+    return {variable: chosen[kind] for variable, kind in enumerate(kinds)}, within_bounds
+
+
+def _solve_or_sweep(
+    problem: Problem, choices: Sequence[Sequence[Sequence[Hashable]]], bounds: Bounds
+) -> tuple[Chosen, bool]:
     chosen = _solve(problem, bounds)
     if chosen is not None:
         return chosen, True

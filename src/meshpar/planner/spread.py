@@ -62,15 +62,25 @@ class Spreading:
         """Each place for `axes`, with its drawbacks, and with the axes that completion would have put before it."""
         grid, marks = self._grid, self._marks
         for dim, size in enumerate(value.shape):
-            outer, marked, major = grid.size(a for a, split in demand.splits if split.dim == dim), marks.at(value, dim), []
+            outer, marked, major = (
+                grid.size(a for a, split in demand.splits if split.dim == dim),
+                marks.at(value, dim),
+                [],
+            )
             for mark in sorted(marked, key=lambda mark: mark.outer) if dim in demand.open_dims else ():
                 used = [axis for axis, _ in (*demand.splits, *major)]
                 if mark.outer == outer and mark.axis not in (*used, *reserved, grid.time):
                     major.append((mark.axis, Split(dim, outer)))
                     outer *= grid.sizes[mark.axis]
             if size % (outer * grid.size(axes)) == 0:
-                is_new = Split(dim, outer) not in self._reached.get((value, axes[0]), ()) and (axes[0], outer) not in marked
-                yield (is_new, marks.classes.of(value, dim) in marks.classes.stepped, outer > 1), Split(dim, outer), major
+                is_new = (
+                    Split(dim, outer) not in self._reached.get((value, axes[0]), ()) and (axes[0], outer) not in marked
+                )
+                yield (
+                    (is_new, marks.classes.of(value, dim) in marks.classes.stepped, outer > 1),
+                    Split(dim, outer),
+                    major,
+                )
 
     def _flood(self, start: Node, leaf: Value, axes: Axes, first: Split) -> None:
         network, limit = self._network, math.prod(leaf.shape)

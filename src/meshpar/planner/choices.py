@@ -1,0 +1,55 @@
+"""What the solver decided, and which op each layout change is for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from meshpar.graph.ir import Value
+from meshpar.graph.site import NOWHERE, Site
+from meshpar.layout.layout import Layout
+from meshpar.planner.costs import Costs
+from meshpar.planner.network import Kind, Network, Node
+from meshpar.planner.options import Option
+
+
+@dataclass
+class Choices:
+    network: Network
+    costs: Costs
+    options: dict[Node, Option]
+    homes: dict[Value, Layout]
+
+    def written(self, value: Value) -> Layout:
+        if value.constant is not None:
+            return self.costs.grid.whole
+        node, result = self.network.writer[value]
+        return self.options[node].writes[result]
+
+    def maker(self, value: Value, pending_along: int | None = None) -> Site:
+        """The op that computes `value`, seen through control flow; or that began its reduction along an axis."""
+        pending, seen = [value], set()
+        while pending:
+            value = pending.pop()
+            if value in seen or value.constant is not None:
+                continue
+            seen.add(value)
+            node = self.network.writer[value][0]
+            if pending_along is not None and isinstance(self.options[node].choices[pending_along], str):
+                pending += [read for read in node.reads if isinstance(self.written(read)[pending_along], str)]
+            elif node.kind is Kind.PORT:
+                pending += node.reads
+            elif node.op is not None:
+                return node.op.site
+        return value.producer.site if value.producer else NOWHERE
+
+    def user(self, node: Node) -> Site:
+        """The op that reads what `node` takes, seen through control flow."""
+        pending, seen = [node], set()
+        while pending:
+            found = pending.pop(0)
+            if found.kind is Kind.OP and found.op is not None:
+                return found.op.site
+            if found.kind is Kind.PORT and found not in seen:
+                seen.add(found)
+                pending += [reader for value in found.writes for reader, _ in self.network.readers.get(value, ())]
+        return self.maker(node.reads[0])
