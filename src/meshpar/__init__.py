@@ -14,6 +14,7 @@ from meshpar.pipeline.schedule import Schedule
 from meshpar.pipeline.segment import segment
 from meshpar.report.plan import Plan
 from meshpar.rules import register_rule
+from meshpar.verify import verify
 
 __all__ = [
     "ANY",
@@ -33,4 +34,5 @@ __all__ = [
     "shard_op",
     "shard_tensor",
     "stage",
+    "verify",
 ]
