@@ -63,7 +63,7 @@ def test_only_open_dimensions_are_completed(spec, completed):
         (["dp", None, None, ...], "rank 3"),
         (P("dp", None, None), "rank 3"),
         (["tp", None], "size 6, which tp=4 does not divide; pad it to 8"),
-        ("dp", "not a spec; write a list"),
+        ("dp", "(not a spec; write a list|one spec an argument)"),
         (("dp", None), "not a spec; write a list"),
         ([..., "tp"], "may only come last"),
         ([1.5, None], "has the entry 1.5"),

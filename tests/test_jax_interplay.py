@@ -81,9 +81,13 @@ def test_set_mesh_chooses_the_devices():
 
 
 def test_closed_over_arrays():
-    w, key = mp.shard_tensor(W, ["dp", "tp"], mesh=MESH), jax.random.key(1)
-    step = mp.jit(lambda x: gram(x, w) + jax.random.normal(key, (8, 8)), MESH, specs={"x": ["dp", "tp"]})
-    assert_close(step(X), plain(gram, X, W) + jax.random.normal(key, (8, 8)))
+    w, key = mp.shard_tensor(W, ["dp", "tp"], mesh=MESH), mp.shard_tensor(jax.random.key(1), [], mesh=MESH)
+
+    def noise():
+        return jax.random.normal(jax.random.fold_in(key, 1), (8, 8))
+
+    step = mp.jit(lambda x: gram(x, w) + noise(), MESH, specs={"x": ["dp", "tp"]})
+    assert_close(step(X), np.asarray(plain(gram, X, W)) + noise())
 
 
 def test_a_closed_over_array_with_explicit_axes_works_or_is_refused():

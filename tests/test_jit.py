@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:No annotation reaches")
 
 def init(key):
     params = {
-        "up": jax.random.normal(key, (16, 32)) / 4,
+        "up": jax.random.normal(jax.random.fold_in(key, 1), (16, 32)) / 4,
         "bias": jnp.zeros(32),
         "down": jnp.full((32, 16), 0.1, np.float32),
     }

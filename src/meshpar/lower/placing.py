@@ -12,7 +12,6 @@ from meshpar.planned import Planned
 from meshpar.source import caller
 from meshpar.trace.arrays import Form, to_arrays
 from meshpar.trace.call import Call, abstract
-from meshpar.trace.tracing import abstract_mesh
 
 
 def _check(planned: Planned, arrays: Sequence[Any], subject: str) -> None:
@@ -47,12 +46,12 @@ def place(planned: Planned, args: Sequence[Any], kwargs: Mapping[str, Any]) -> t
 
 
 def create(planned: Planned, init_fn: Callable[..., Any], init_args: Sequence[Any]) -> tuple[Any, ...]:
-    subject, mesh = f"the function given to plan.create at {caller()} returns", planned.completion.grid.mesh
+    subject, mesh = f"the function given to plan.create at {caller()} returns", planned.completion.grid.mesh.to_jax()
     arrays, form, _ = to_arrays(tuple(init_args), numbers=False)
     made: list[tuple[Any, Form]] = []
 
     def initialise(arrays: Any) -> list[Any]:
-        with jax.sharding.use_abstract_mesh(abstract_mesh(mesh)):
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             result = init_fn(*form.build(arrays)[0])
         if not isinstance(result, tuple | list):
             raise ShardingError(
@@ -65,7 +64,7 @@ def create(planned: Planned, init_fn: Callable[..., Any], init_args: Sequence[An
         return leaves
 
     with no_mesh_around() as around:
-        arrays = jax.tree.map(lambda x: _on(mesh.to_jax(), x), arrays)
+        arrays = jax.tree.map(lambda x: _on(mesh, x), arrays)
         traced = jax.jit(initialise)
         shardings = argument_shardings(planned)[: len(traced.eval_shape(arrays))]
         leaves = jax.jit(traced, out_shardings=shardings)(arrays)
@@ -74,8 +73,7 @@ def create(planned: Planned, init_fn: Callable[..., Any], init_args: Sequence[An
 
 
 def _on(mesh: jax.sharding.Mesh, x: Any) -> Any:
-    """`x` on the devices of `mesh`, with automatic axes. It stays split if it is on those devices already."""
+    """`x` on `mesh`. It stays split if its own mesh has the same axes."""
     own = getattr(x, "sharding", None)
-    if isinstance(own, jax.NamedSharding) and list(own.mesh.devices.flat) == list(mesh.devices.flat):
-        return jax.device_put(x, jax.NamedSharding(jax.sharding.Mesh(own.mesh.devices, own.mesh.axis_names), own.spec))
-    return jax.device_put(x, jax.NamedSharding(mesh, jax.P()))
+    fits = isinstance(own, jax.NamedSharding) and own.mesh.shape == mesh.shape
+    return jax.device_put(x, jax.NamedSharding(mesh, x.sharding.spec if fits else jax.P()))
