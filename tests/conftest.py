@@ -4,7 +4,14 @@ import os
 
 import jax
 
-# With few cores a simulated device can be late to a collective, and XLA's default is to abort early.
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_collective_call_terminate_timeout_seconds=120")
+FLAGS = [
+    # With few cores a simulated device can be late to a collective, and XLA's default is to abort early.
+    "--xla_cpu_collective_call_terminate_timeout_seconds=120",
+    # The tests' time goes into making machine code for tiny arrays. These leave XLA's own passes as they are.
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    *["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11)),
+]
+os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS))
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
