@@ -89,11 +89,11 @@ def without_remat_warnings() -> Iterator[None]:
             sys.stderr.writelines(line for line in log if "involuntary full remat" not in line.lower())
 
 
-def compile_step(step: Step, args: Tree, shardings: list[Any], pin: bool) -> Compiled:
+def compile_step(step: Step, args: Tree, shardings: list[Any], pin: bool, compiler_options: Any = None) -> Compiled:
     ins = jax.tree.unflatten(jax.tree.structure(args), shardings)
     options = {"out_shardings": (*ins[:2], None), "donate_argnums": (0, 1)} if pin else {}
     with without_remat_warnings():
-        return jax.jit(step, in_shardings=ins, keep_unused=True, **options).lower(*args).compile()
+        return jax.jit(step, in_shardings=ins, keep_unused=True, **options).lower(*args).compile(compiler_options)
 
 
 def variants(workload: Workload, mesh: Mesh, args: Tree) -> dict[str, Compiled]:

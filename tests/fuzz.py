@@ -3,11 +3,11 @@
 import jax
 import pytest
 from hypothesis import given, seed, settings
-from random_programs import SETTINGS, check, programs
+from random_programs import SETTINGS, check, pipelines, programs
 from rule_cases import CASES
 from rule_checks import check_rules
 
-PROGRAMS, ROUND = 5000, 50
+PROGRAMS, PIPELINES, ROUND = 5000, 500, 50
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +19,14 @@ def free_compiled_programs():
 @pytest.mark.parametrize("number", range(1, 1 + PROGRAMS // ROUND))
 def test_round_of_random_programs(number):
     seed(number)(settings(SETTINGS, max_examples=ROUND)(given(programs())(lambda program: check(program))))()
+
+
+@pytest.mark.parametrize("number", range(1, 1 + PIPELINES // ROUND))
+def test_round_of_random_pipelines(number):
+    def run(drawn):
+        check(*drawn[:2], pipeline=drawn[2])
+
+    seed(number)(settings(SETTINGS, max_examples=ROUND)(given(pipelines())(run)))()
 
 
 @pytest.mark.parametrize("name", CASES)

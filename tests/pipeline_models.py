@@ -1,5 +1,6 @@
 """Small models for the pipeline tests."""
 
+import itertools
 import re
 
 import jax
@@ -30,7 +31,7 @@ def dropout(key, x):
 
 def unlike_params():
     widths = (WIDTH, 16, 4, 12, WIDTH)
-    return {"table": normal(WORDS, WIDTH), "dense": [normal(a, b) / a**0.5 for a, b in zip(widths, widths[1:])]}
+    return {"table": normal(WORDS, WIDTH), "dense": [normal(a, b) / a**0.5 for a, b in itertools.pairwise(widths)]}
 
 
 def unlike_loss(stages):

@@ -9,7 +9,7 @@ import contextlib
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -260,6 +260,29 @@ def random_program(rng, coupling=True, meshes=MESHES):
                 *rng.sample(list(mesh), rng.randint(1, len(mesh))), regather=rng.choice([None, True])
             )
     return Program(mesh, shape, layers, rng.choice(["activation", "gradient", "update"]), specs)
+
+
+def random_pipeline(rng):
+    """A program with a matmul in every stage, its function, and a pipeline for it."""
+    ranks, virtual, microbatches = rng.choice([1, 2, 2, 4]), rng.choice([1, 1, 2]), rng.choice([1, 2, 3, 4])
+    program = random_program(rng, False, [m for m in [*MESHES, (1,)] if math.prod(m) * ranks <= 8])
+    stages, overlap = ranks * virtual, rng.choice([1, 1, 2])
+    layers = list(program.layers)
+    for _ in range(stages):
+        layers.insert(rng.randint(0, len(layers)), Layer("matmul", 1, 1))
+    rows = math.lcm(program.shape[0], math.prod(program.mesh.values()) * microbatches * overlap)
+    mesh = list(program.mesh.items())
+    mesh.insert(rng.randint(0, len(mesh)), ("pp", ranks))
+    program = replace(program, mesh=dict(mesh), shape=(rows, *program.shape[1:]), layers=tuple(layers))
+    cuts = sorted(rng.sample(range(1, len(layers)), stages - 1))
+    labelled = program.function(lambda i: mp.stage(sum(cut <= i for cut in cuts)))
+    schedule = rng.choice(["gpipe", "1f1b", "interleaved", "zero_bubble"])
+    pipeline = mp.Pipeline(microbatches, batch="batch", schedule=schedule, virtual_stages=virtual, overlap=overlap)
+    return program, rng.choice([labelled, program.function()]), pipeline
+
+
+def pipelines():
+    return st.randoms(use_true_random=True).map(random_pipeline)
 
 
 def programs(**options):

@@ -7,10 +7,10 @@ import optax
 import pytest
 from flax import nnx
 from jax import lax
-from pipeline_models import stack_loss, stack_params, token_batch, unlike_loss, unlike_params
 
 import meshpar as mp
 from helpers import assert_close, bytes_on_a_device, compiled_collectives, normal, plain
+from pipeline_models import stack_loss, stack_params, token_batch, unlike_loss, unlike_params
 
 grid = mp.ProcessMesh.grid
 BY_ROWS = {"batch/*": ["dp", ...]}

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
-from pipeline_models import stack_loss, stack_params, token_batch
 
 import meshpar as mp
 from helpers import assert_close, normal, plain
+from pipeline_models import stack_loss, stack_params, token_batch
 
 grid = mp.ProcessMesh.grid
 PARAMS, BATCH = [normal(4, 4, seed=i) for i in range(4)], normal(16, 4)

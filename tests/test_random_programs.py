@@ -1,7 +1,12 @@
 """Any program, under any annotations, equals one device. `make fuzz` runs many more."""
 
+import jax.numpy as jnp
 from hypothesis import given, seed, settings
-from random_programs import SETTINGS, check, programs
+from jax import lax
+from random_programs import SETTINGS, check, pipelines, programs
+
+import meshpar as mp
+from helpers import assert_close, normal, plain
 
 
 @seed(0)
@@ -9,3 +14,22 @@ from random_programs import SETTINGS, check, programs
 @given(programs())
 def test_random_program_equals_one_device(program):
     check(program)
+
+
+@seed(0)
+@settings(SETTINGS, max_examples=25)
+@given(pipelines())
+def test_random_pipeline_equals_the_full_batch(drawn):
+    program, function, pipeline = drawn
+    check(program, function, pipeline=pipeline)
+
+
+def test_an_update_that_reads_its_own_rows_before_a_gather():
+    def fn(x, i):
+        x = jnp.sin(x)
+        moved = lax.dynamic_update_slice_in_dim(x, 2 * lax.dynamic_slice_in_dim(x, i, 2, 2), i + 1, 2)
+        return mp.shard_tensor(moved, [None] * 3)
+
+    x = normal(8, 8, 12)
+    step = mp.jit(fn, mp.ProcessMesh.grid(a=2), specs={"x": ["a", None, None]}, out_specs=[None] * 3)
+    assert_close(step(x, 1), plain(fn, x, 1))

@@ -69,7 +69,7 @@ def trained(specs, tx=ADAM, params=LAYERS, mesh=MESH):
     for _ in range(2):
         state, want = step(*state, X), plain(train, *want, X)
     assert_close(state, want, 1e-3)
-    assert compiled_bytes(step, *state, X) <= 1.02 * plan.bytes_sent
+    assert compiled_bytes(step, *state, X) == pytest.approx(plan.bytes_sent, rel=0.02)
     return plan, *state
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from meshpar.annotate.strategy import Strategy
 from meshpar.layout.spec import ANY, Spec
 from meshpar.source import Line
 
@@ -30,6 +31,8 @@ class Annotation:
     role: Role
     line: Line
     name: str | None = None
+    strategy: tuple[Strategy, int] | None = None
+    """With the index of the argument: the spec's axes are yet to be derived from split counts."""
 
     @property
     def fixes_storage(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from meshpar.annotate.strategy import Strategy
 from meshpar.mesh import ProcessMesh
 
 
@@ -16,6 +17,7 @@ class OpScope:
     """Inside a `shard_op`. No mesh means the one given to `jit`."""
 
     mesh: ProcessMesh | None
+    strategy: Strategy | None = None
 
 
 class Label(str):

@@ -10,9 +10,10 @@ import numpy as np
 
 from meshpar.annotate.primitive import Annotation, Role, annotate
 from meshpar.annotate.scopes import OpScope, labelled
+from meshpar.annotate.strategy import Strategy, checked_counts
 from meshpar.annotate.trees import is_array, spec_per_leaf
 from meshpar.errors import ShardingError
-from meshpar.layout.spec import parse_spec
+from meshpar.layout.spec import Spec, parse_spec
 from meshpar.mesh import ProcessMesh, as_mesh, default_mesh
 from meshpar.source import Line, calling_line
 
@@ -38,6 +39,7 @@ def shard_op(
     in_specs: Sequence[Any] | None = None,
     out_specs: Any = None,
     mesh: Any = None,
+    strategy: Sequence[Sequence[int] | None] | None = None,
 ) -> Any:
     """Wraps or decorates `fn`, fixing how it sees its arguments and how its results lie.
 
@@ -45,9 +47,12 @@ def shard_op(
 
     `in_specs` runs over the positional parameters, however they are passed; `out_specs` is shaped like
     the result. None in place of a spec says nothing. How the arguments are stored is not affected.
+
+    `strategy=((8, 1), (1, 1))` gives split counts in place of `in_specs`, over the ranks of the mesh or of
+    a pipeline stage. Spare ranks repeat the work, and vary fastest.
     """
     if fn is None:
-        return functools.partial(shard_op, in_specs=in_specs, out_specs=out_specs, mesh=mesh)
+        return functools.partial(shard_op, in_specs=in_specs, out_specs=out_specs, mesh=mesh, strategy=strategy)
     line = calling_line()
     subject = f"shard_op of {getattr(fn, '__name__', type(fn).__name__)} at {line}"
     if not callable(fn):
@@ -56,18 +61,27 @@ def shard_op(
         raise ShardingError(
             f"{subject}: in_specs is {in_specs!r}; give a sequence with one spec an argument, such as (['dp', None],)."
         )
+    if in_specs is not None and strategy is not None:
+        raise ShardingError(f"{subject}: in_specs and strategy both say how it sees its arguments; keep one.")
     given = None if mesh is None else as_mesh(mesh)
+    counts = None if strategy is None else checked_counts(strategy, subject)
 
     @functools.wraps(fn, updated=())
     def annotated(*args: Any, **kwargs: Any) -> Any:
         on, positional = _chosen(given), list(args)
-        for index, specs in enumerate(in_specs or ()):
+        split = None if counts is None else Strategy(counts, subject)
+        for index, specs in enumerate(counts or in_specs or ()):
             if specs is None:
                 continue
-            holder, key = (positional, index) if index < len(args) else (kwargs, _keyword(fn, index, kwargs, subject))
-            where = f"{subject}, in_specs[{index}]"
-            holder[key] = _annotate_tree(holder[key], specs, on, Role.OPERAND, line, where)  # type: ignore[index]
-        with labelled("shard_op", OpScope(on)):
+            holder: Any = positional if index < len(args) else kwargs
+            key = index if index < len(args) else _keyword(fn, index, kwargs, subject)
+            if split is None:
+                holder[key] = _annotate_tree(
+                    holder[key], specs, on, Role.OPERAND, line, f"{subject}, in_specs[{index}]"
+                )
+            else:
+                holder[key] = _annotate_counts(holder[key], split, index, on, line)
+        with labelled("shard_op", OpScope(on, split)):
             result = fn(*positional, **kwargs)
         return _annotate_tree(result, out_specs, on, Role.RESULT, line, f"{subject}, out_specs")
 
@@ -106,6 +120,20 @@ def _annotate_tree(
             leaf = _place(annotate(leaf, Annotation(spec, role, line, path)), spec, role)
         leaves.append(leaf)
     return structure.unflatten(leaves)
+
+
+def _annotate_counts(x: Any, strategy: Strategy, index: int, mesh: ProcessMesh | None, line: Line) -> Any:
+    counts, subject = strategy.counts[index] or (), f"{strategy.subject}, strategy[{index}]"
+    if not is_array(x) or len(counts) != np.ndim(x):
+        found = f"has shape {np.shape(x)}" if is_array(x) else f"is a {type(x).__name__}"
+        raise ShardingError(f"{subject} is {counts}, but the argument {found}; give one count a dimension, or None.")
+    for dim, (size, ways) in enumerate(zip(x.shape, counts)):
+        if size % ways:
+            raise ShardingError(
+                f"{subject}: dimension {dim} of shape {x.shape} has size {size}, which {ways} does not divide; "
+                f"pad it to {-(-size // ways) * ways}, or change the count."
+            )
+    return annotate(x, Annotation(Spec(((),) * len(counts), None, mesh), Role.OPERAND, line, None, (strategy, index)))
 
 
 def _place(x: Any, spec: Any, role: Role) -> Any:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from meshpar.errors import ShardingError
 from meshpar.layout.grid import Grid
-from meshpar.layout.layout import Layout, axes_on, pending_axes
-from meshpar.layout.spec import Spec
+from meshpar.layout.layout import Layout, axes_on, is_contiguous, pending_axes
+from meshpar.layout.spec import ANY, Spec
 from meshpar.mesh import ProcessMesh
+from meshpar.pictures.markup import Markup, fragment
+from meshpar.pictures.ranks import Dimension, tensor_picture
 
 _FIELDS = ("process_mesh", "dims_mapping")
 
@@ -21,6 +26,10 @@ class DistAttr:
     _axes: tuple[tuple[str, ...], ...]
     _partial: tuple[str, ...] = ()
     _annotated: tuple[str, ...] = field(default=(), compare=False)
+    _cuts: frozenset[int] = field(default=frozenset(), compare=False)
+    """Of the grid whose axes `_axes` names."""
+    _interleaved: bool = field(default=False, compare=False)
+    """Whether a device holds several ranges of some dimension."""
 
     @property
     def shard_spec(self) -> list[str | tuple[str, ...] | None]:
@@ -48,6 +57,9 @@ class DistAttr:
         names = self.process_mesh.dim_names
         return names.index(name if name in names else name.rpartition(".")[0])
 
+    def _repr_html_(self) -> str:
+        return fragment(picture(self, str(self)))
+
     def __str__(self) -> str:
         dims = ", ".join("*".join(names) or "-" for names in self._axes)
         return f"[{dims}]" + (f" pending {'*'.join(self._partial)}" if self._partial else "")
@@ -56,14 +68,36 @@ class DistAttr:
         return f"DistAttr({self.shard_spec}{f', partial={self._partial}' if self._partial else ''})"
 
 
+def holders(attr: DistAttr) -> np.ndarray:
+    """The ranks, indexed by term of the pending reduction, by piece of each dimension, and by copy."""
+    grid = Grid(attr.process_mesh, attr._cuts)
+    groups = [
+        [axis for name in names for axis in (grid.named(name) if name in grid.spans else [grid.names.index(name)])]
+        for names in (attr.partial, *attr._axes)
+    ]
+    groups.append([axis for axis in grid.devices if not any(axis in group for group in groups)])
+    ranks = np.reshape(attr.process_mesh.process_ids, grid.sizes).transpose([a for group in groups for a in group])
+    return ranks.reshape([math.prod(grid.sizes[axis] for axis in group) for group in groups])
+
+
+def picture(attr: DistAttr, title: str, shape: tuple[int, ...] | None = None) -> Markup:
+    dims = [
+        Dimension("*".join(names), None if shape is None or (names and attr._interleaved) else shape[dim])
+        for dim, names in enumerate(attr._axes)
+    ]
+    return tensor_picture(title, holders(attr), dims, "*".join(attr.partial))
+
+
 def attr_of_layout(layout: Layout, rank: int, grid: Grid, annotated: bool = False) -> DistAttr:
     on_devices = layout[: len(grid.devices)]
     axes = tuple(grid.describe(axes_on(on_devices, dim)) for dim in range(rank))
-    return DistAttr(grid.mesh, axes, grid.describe(pending_axes(on_devices)), _FIELDS if annotated else ())
+    pending, interleaved = grid.describe(pending_axes(on_devices)), not is_contiguous(on_devices, grid.sizes)
+    return DistAttr(grid.mesh, axes, pending, _FIELDS if annotated else (), grid.cuts, interleaved)
 
 
 def attr_of_spec(spec: Spec | None, rank: int, mesh: ProcessMesh, mesh_given: bool = False) -> DistAttr:
     """What was said before completion; `spec` comes from `Spec.on_mesh`."""
     if spec is None:
         return DistAttr(mesh, ((),) * rank, (), _FIELDS[:1] if mesh_given else ())
-    return DistAttr(spec.mesh or mesh, tuple(spec.names(dim) for dim in range(rank)), (), _FIELDS)
+    given = _FIELDS[:1] if set(spec.entries) == {ANY} else _FIELDS
+    return DistAttr(spec.mesh or mesh, tuple(spec.names(dim) for dim in range(rank)), (), given)

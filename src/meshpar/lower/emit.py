@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 
 from meshpar.graph.evaluate import apply, at_site, constant, run_control
@@ -35,13 +36,30 @@ def run_program(program: Program, args: Sequence[Any], device: Device) -> list[A
 def _move(move: Move, read: Callable[[Copy], Any], device: Device) -> Any:
     x, step = read(move.source), move.step
     if move.after is not None:
-        x, _ = lax.optimization_barrier((x, read(move.after)))
+        x = _held_back(x, read(move.after))
     if step.kind == DEFER and move.source.value.fill == 0 and step.layout[step.axes[0]] == "sum":
         return x
     return take_step(device, x, move.source.layout, step)
 
 
+def _held_back(x: Any, until: Any) -> Any:
+    x, until = lax.optimization_barrier((x, until))
+    if not until.size or not jnp.issubdtype(x.dtype, jnp.floating) or not jnp.issubdtype(until.dtype, jnp.floating):
+        return x
+    # Always true. Some back ends drop the barrier before they merge equal ops, but none drops a dependence on data.
+    return jnp.where(jnp.isnan(until.ravel()[0]).astype(jnp.int32) < 2, x, 0)
+
+
 def run_op(run: Run, operands: list[Any], device: Device) -> Sequence[Any]:
+    op, results = run.op, _results(run, operands, device)
+    if op.name.startswith(("dynamic_update_slice", "scatter")) and op.inputs[0].fill is None:
+        # If a collective's extra dimension is fused into an update that reads rows which it also writes, XLA's
+        # CPU back end does the update in place, and reads the new rows.
+        return lax.optimization_barrier(results)
+    return results
+
+
+def _results(run: Run, operands: list[Any], device: Device) -> Sequence[Any]:
     op = run.op
     if op.name == PIPELINE:
         return run_pipeline(run, operands, device, run_program)

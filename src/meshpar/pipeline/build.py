@@ -163,7 +163,7 @@ class _Staging:
         stacks = [scan for scan in scans if any(map(is_split, self._leaves_under(rows_of(scan))))]
         if stacks and self._virtual % len(stacks):
             raise ShardingError(
-                f"{len(stacks)} scans ({', '.join(map(str, stacks))}) have their layers split over {grid.stage_axis!r}, "
+                f"{', '.join(map(str, stacks))} have their layers split over {grid.stage_axis!r}, "
                 f"and each needs a stage on every rank; set virtual_stages={len(stacks)}, or use mp.stage."
             )
         cuts = {}

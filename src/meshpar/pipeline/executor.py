@@ -37,13 +37,10 @@ def run_pipeline(run: Run, operands: Sequence[Any], device: Device, run_program:
 
 def _raw(x: Any) -> Array:
     x = x if isinstance(x, jax.Array) else jnp.asarray(x)
-    return (
-        jax.random.key_data(x)
-        if is_key(x.dtype)
-        else lax.bitcast_convert_type(x, raw_type(x.dtype).dtype)
-        if raw_type(x.dtype).dtype != x.dtype
-        else x
-    )
+    if is_key(x.dtype):
+        return jax.random.key_data(x)
+    dtype = raw_type(x.dtype).dtype
+    return x if dtype == x.dtype else lax.bitcast_convert_type(x, dtype)
 
 
 def _typed(raw: Array, dtype: Any) -> Array:
@@ -88,7 +85,7 @@ class _Executor:
         return self._leave(dict(zip(start, buffers)))
 
     def _table(self) -> np.ndarray:
-        """[rank, tick, row] gives (stage, microbatch): three rows of actions, then what arrived on each kind of wire."""
+        """At [rank, tick, row], a (stage, microbatch): three rows of actions, then what came on each kind of wire."""
         schedule = self._loop.schedule
         table = np.full((schedule.ranks, len(schedule.ticks) + 1, 5, 2), -1, np.int32)
         for t, tick in enumerate(schedule.ticks):

@@ -100,7 +100,7 @@ def _stacked(leaf: Any, n: int, path: Any, subject: str) -> Any:
         return jax.vmap(jax.random.fold_in, (None, 0))(leaf, jnp.arange(n))
     if leaf.shape[0] % n:
         raise ShardingError(
-            f"{subject}: {path_text(path[1:]) or 'the batch'} has {leaf.shape[0]} rows, which {n} slices do not divide; "
+            f"{subject}: {path_text(path[1:]) or 'the batch'} has {len(leaf)} rows, which {n} slices do not divide; "
             f"pad it to {-(-leaf.shape[0] // n) * n}, or change n. (A key must be typed: use jax.random.key.)"
         )
     return jnp.reshape(leaf, (n, leaf.shape[0] // n, *leaf.shape[1:]))

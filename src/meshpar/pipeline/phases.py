@@ -112,8 +112,8 @@ class Phases:
             reads, writes = layouts_of(self._rules.of(op), [choice])
             looped = self._emit(copy_op(op, [self._read(v, at) for v, (at,) in zip(op.inputs, reads)]), When.LOOP)
             looped.in_time = choice
-            for old, new, (new.in_time,) in zip(op.outputs, looped.outputs, writes):
-                self._looped[old] = new
+            for old, new, (placement,) in zip(op.outputs, looped.outputs, writes):
+                self._looped[old], new.in_time = new, placement
             self.shallow.update([looped] if when == When.BEFORE else [])
             found.append(looped)
         return found

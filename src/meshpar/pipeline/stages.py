@@ -102,7 +102,7 @@ def _join_readers(waiting: list[Op], ops: Sequence[Op], found: dict[Op, Section]
 
 
 def left_for_afterwards(ops: Sequence[Op], sections: dict[Op, Section]) -> list[Op]:
-    """Ops on totals that can wait for the end of the loop. A sum of one section's totals stays, to save accumulators."""
+    """Ops on totals that can wait until after the loop. A sum of one section's totals stays: it saves a buffer."""
     uniform: set[Op] = set()
     for op in filter(adds_up, ops):
         sources = [value.producer for value in op.inputs if value.producer in sections]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from typing import NamedTuple
 
 from meshpar.graph.ir import CHECKPOINT, PIPELINE
 from meshpar.layout.layout import Sizes, piece_count
@@ -58,26 +59,45 @@ def _stored(program: Program, sizes: Sizes) -> list[tuple[list[Copy], list[Copy]
     return found
 
 
-def profile(
+class Holdings(NamedTuple):
+    course: list[int]
+    """The bytes held during each step, beside the parameters."""
+    at_peak: dict[Copy, int]
+    """What is stored during the fullest step, inside its regions too. A pipeline's buffers are not among it."""
+
+
+def holdings(
     program: Program, sizes: Sizes, loop_buffers: Callable[[Run], int], reused: frozenset[Copy] = frozenset()
-) -> list[int]:
-    """The bytes held during each step, beside the parameters. Results in `reused` overwrite a parameter."""
+) -> Holdings:
+    """Results in `reused` overwrite a parameter."""
     stored = _stored(program, sizes)
     uses = Counter(copy for sources, _ in stored for copy in sources)
     uses.update(program.results)
-    live: dict[Copy, int] = {}
-    total, found = 0, []
-    for step, (sources, made) in zip(program.steps, stored):
-        fresh = {copy: local_bytes(copy, sizes) for copy in made if copy not in reused}
-        uses.subtract(sources)
-        freed = sum(live.pop(copy, 0) for copy in sources if not uses[copy])
-        inner = 0
+    born: dict[Copy, int] = {}
+    freed_at: dict[Copy, int] = {}
+    total, course, inside = 0, [], {}
+    for i, (step, (sources, made)) in enumerate(zip(program.steps, stored)):
+        fresh = [copy for copy in made if copy not in reused]
+        born.update(dict.fromkeys(fresh, i))
+        for copy in sources:
+            uses[copy] -= 1
+        dying = [copy for copy in (*sources, *fresh) if copy in born and not uses[copy]]
+        freed_at.update(dict.fromkeys(dying, i))
+        written, freed, inner = (sum(local_bytes(copy, sizes) for copy in copies) for copies in (fresh, dying, ()))
         if isinstance(step, Run) and step.regions:
             outputs = [frozenset(region.results if step.op.name == CHECKPOINT else ()) for region in step.regions]
-            peaks = (max(profile(r, sizes, loop_buffers, out), default=0) for r, out in zip(step.regions, outputs))
-            inner = max(peaks) + (loop_buffers(step) if step.op.name == PIPELINE else 0)
-        written = sum(fresh.values())
-        found.append(total + inner + (written if _needs_buffers(step) else max(written - freed, 0)))
-        live.update((copy, size) for copy, size in fresh.items() if uses[copy])
-        total += sum(size for copy, size in fresh.items() if uses[copy]) - freed
-    return found
+            regions = (holdings(region, sizes, loop_buffers, out) for region, out in zip(step.regions, outputs))
+            inner, inside[i] = max(((max(h.course, default=0), h.at_peak) for h in regions), key=lambda pair: pair[0])
+            if step.op.name == PIPELINE:  # its results are made of its buffers
+                inner = max(inner + loop_buffers(step) - written, 0)
+        course.append(total + inner + (written if _needs_buffers(step) else max(written - freed, 0)))
+        total += written - freed
+    peak = max(range(len(course)), key=course.__getitem__, default=0)
+    live = {copy: local_bytes(copy, sizes) for copy, i in born.items() if i <= peak <= freed_at.get(copy, peak)}
+    return Holdings(course, live | inside.get(peak, {}))
+
+
+def profile(
+    program: Program, sizes: Sizes, loop_buffers: Callable[[Run], int], reused: frozenset[Copy] = frozenset()
+) -> list[int]:
+    return holdings(program, sizes, loop_buffers, reused).course

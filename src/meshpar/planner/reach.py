@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 
 from meshpar.annotate.primitive import Role
@@ -16,6 +17,21 @@ from meshpar.planner.propagate import Mark, Marks, Origin
 from meshpar.planner.spread import Spreading
 
 Pending = frozenset[tuple[int, Reduction]]
+
+_MOST_OPTIONS = 64
+"""Of one node. Reshapes in a loop can bring every axis to every place; those reached last are given up first."""
+
+
+def _fewer(choices: list[list[Choice]]) -> list[list[Choice]]:
+    """Each axis keeps the first place that it reached in each factor."""
+    later = []
+    for along in choices:
+        places = [choice for choice in along if isinstance(choice, tuple)]
+        later += [(sum(p[0] == place[0] for p in places[:i]), place, along) for i, place in enumerate(places)]
+    for earlier, place, along in sorted(later, key=lambda found: found[:2], reverse=True):
+        if earlier and math.prod(map(len, choices)) > _MOST_OPTIONS:
+            along.remove(place)
+    return choices
 
 
 def propagate(network: Network, grid: Grid) -> Marks:
@@ -81,7 +97,7 @@ class Reach:
             for axis, outer in self.marks.on.get(number, ())
         ]
         if node in self.spreading.on:
-            found += [(axis, *choice) for axis, extra in self.spreading.on[node].items() for choice in extra]
+            found = [(axis, *choice) for axis, extra in self.spreading.on[node].items() for choice in extra] + found
         for axis, factor, outer in found:
             fits = factor not in rule.whole and rule.sizes[factor] % (outer * grid.sizes[axis]) == 0
             is_open = demand is None or factor in demand.open_dims or (axis in grid.stages and node.kind is Kind.OP)
@@ -95,7 +111,7 @@ class Reach:
                 choices[axis] = [None]
         if grid.time is not None:
             choices[grid.time] = [node.in_time]
-        return choices
+        return _fewer(choices) if math.prod(map(len, choices)) > _MOST_OPTIONS else choices
 
     def _beside_time(self, node: Node, demand: Demand) -> list[tuple[int, Split]]:
         """The demanded splits, moved down in a dimension whose major digits the microbatch takes."""

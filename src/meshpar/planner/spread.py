@@ -62,11 +62,8 @@ class Spreading:
         """Each place for `axes`, with its drawbacks, and with the axes that completion would have put before it."""
         grid, marks = self._grid, self._marks
         for dim, size in enumerate(value.shape):
-            outer, marked, major = (
-                grid.size(a for a, split in demand.splits if split.dim == dim),
-                marks.at(value, dim),
-                [],
-            )
+            outer, marked = grid.size(a for a, split in demand.splits if split.dim == dim), marks.at(value, dim)
+            major: list[tuple[int, Split]] = []
             for mark in sorted(marked, key=lambda mark: mark.outer) if dim in demand.open_dims else ():
                 used = [axis for axis, _ in (*demand.splits, *major)]
                 if mark.outer == outer and mark.axis not in (*used, *reserved, grid.time):

@@ -74,8 +74,8 @@ def _axes(
         if counts[place] != counts[first]:
             raise ShardingError(
                 f"{strategy.subject}: strategy {strategy.counts} splits dimension {first[1]} of argument {first[0]} "
-                f"{counts[first]} ways and dimension {place[1]} of argument {place[0]} {counts[place]} ways, but the op "
-                "joins the two; give them one count."
+                f"{counts[first]} ways and dimension {place[1]} of argument {place[0]} {counts[place]} ways, but "
+                "the op joins the two; give them one count."
             )
     within = [name for name in mesh.dim_names if name != grid.stage_axis]
     ranks = np.array(mesh.groups(*within))
@@ -88,7 +88,7 @@ def _axes(
         where = f"{size} ranks of " + ("a stage of " if len(ranks) > 1 else "") + str(mesh)
         raise ShardingError(
             f"{strategy.subject}: strategy {strategy.counts} splits {math.prod(counts[head] for head in heads)} ways, "
-            f"which does not fit the {where}; choose counts whose running products divide those of the mesh's sizes."
+            f"which does not fit the {where}; choose counts that nest with the mesh's sizes."
         )
     pieces = {f"split{n}": span for n, span in enumerate(itertools.pairwise(ends))}
     finer = ranks.reshape(len(ranks), *(high // low for low, high in pieces.values()))

@@ -1,5 +1,6 @@
 """Finds an op's rule, among ours and the user's."""
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -104,4 +105,5 @@ def _from_text(op: Op, text: str, subject: str) -> Rule:
     labels = [[[None if name == "_" else name for name in names] for names in side] for side in (operands, results)]
     summed = [name for name in sizes if not all(name in names for names in results)]
     # No operand tells a device which piece of a new dimension to make.
-    return make_rule(op, *labels, reduced=dict.fromkeys(summed, "sum"), whole=sizes.keys() - read)
+    flops = 2 * math.prod(sizes.values()) if summed and len(operands) > 1 else 0  # it has the form of a matmul
+    return make_rule(op, *labels, reduced=dict.fromkeys(summed, "sum"), whole=sizes.keys() - read, flops=flops)

@@ -1,0 +1,125 @@
+"""Compiles real-size steps with XLA's H100 or TPU back end, beside plain `jax.jit`. Nothing is run.
+
+Usage: benchmarks/offline python -m benchmarks.real_size {h100,tpu} [CASE ...]
+
+Figures are for a device and step. Memory is arguments plus temporaries. A launch is a collective
+instruction times its loop's trip count. Traffic is not read from TPU text, which has no trip counts.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+import time
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+from jax.stages import Compiled
+
+import meshpar as mp
+from benchmarks import baseline, targets
+from benchmarks.hlo_traffic import collectives
+from benchmarks.large_models import LLAMA_8B, LLAMA_70B, MIXTRAL, Shape, llama
+
+EXPERT_RULES = {"batch": "fsdp", **baseline.TENSOR_PARALLEL}
+
+
+class Case(NamedTuple):
+    shape: Shape
+    mesh: dict[str, int]
+    rows: int
+    scanned: bool = True
+    pipeline: mp.Pipeline | None = None
+    more_specs: dict[str, Any] | None = None
+
+
+CASES = {
+    "8b_fsdp": Case(LLAMA_8B, {"fsdp": 64}, 64),
+    "8b_fsdp_tp": Case(LLAMA_8B, {"fsdp": 32, "tp": 2}, 32),
+    "8b_fsdp_unrolled": Case(LLAMA_8B, {"fsdp": 64}, 64, scanned=False),
+    "8b_fsdp_tp_unrolled": Case(LLAMA_8B, {"fsdp": 32, "tp": 2}, 32, scanned=False),
+    "70b_pipeline": Case(LLAMA_70B, {"pp": 8, "dp": 8, "tp": 8}, 256, True, mp.Pipeline(32), {"1": mp.Spread("dp")}),
+    "mixtral": Case(MIXTRAL, {"fsdp": 8, "ep": 8}, 64),
+    "8b_pipeline": Case(LLAMA_8B, {"pp": 4, "dp": 4, "tp": 4}, 64, True, mp.Pipeline(16), {"1": mp.Spread("dp")}),
+}
+DEFAULTS = {"h100": list(CASES)[:-1], "tpu": [*list(CASES)[:4], "8b_pipeline"]}
+
+
+class Figures(NamedTuple):
+    sent: float
+    launches: float
+    memory: float
+
+
+def figures_of(compiled: Compiled, target: str) -> Figures:
+    memory = compiled.memory_analysis()
+    found = collectives(compiled.as_text()) if target == "h100" else []
+    launches = {collective.instruction: collective.count for collective in found}
+    total = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    return Figures(sum(c.total_bytes for c in found) or math.nan, sum(launches.values()) or math.nan, total)
+
+
+def asynchronous_share(text: str) -> float:
+    """Of the collective instructions in H100 text, those that XLA may overlap with other work."""
+    flags = re.findall(r'"is_sync":(true|false)', text)
+    return flags.count("false") / max(len(flags), 1)
+
+
+def plain_figures(case: Case, mesh: Any, args: Any, target: str, expert: bool) -> Figures:
+    rules = {name: axis for name, axis in EXPERT_RULES.items() if axis in case.mesh}
+    options = {"hint": baseline.hint_from(rules, mesh)} if expert else {}
+    workload = llama(case.shape, case.mesh, case.rows, case.scanned, **options)
+    shardings = baseline.pin_state(baseline.annotated(workload, mesh, args), mesh, args)
+    try:
+        return figures_of(
+            baseline.compile_step(workload.step, args, shardings, True, targets.OPTIONS.get(target)), target
+        )
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return Figures(math.nan, math.nan, math.inf)  # the TPU compiler refuses what does not fit
+
+
+def measure(name: str, target: str, with_plain: bool) -> None:
+    case = CASES[name]
+    workload = llama(case.shape, case.mesh, case.rows, case.scanned)
+    workload = replace(workload, specs=workload.specs | (case.more_specs or {}))
+    mesh = mp.ProcessMesh.grid(**case.mesh, devices=targets.devices(target, math.prod(case.mesh.values())))
+    args = jax.eval_shape(lambda: workload.make_args(0))
+    step = mp.jit(workload.step, mesh, specs=workload.specs, pipeline=case.pipeline, donate_argnums=(0, 1))
+    start = time.process_time()
+    plan = step.plan(*args)
+    seconds = time.process_time() - start
+    compiled = step.lower(*args).compile(targets.OPTIONS.get(target))
+    ours = figures_of(compiled, target)
+    if case.pipeline:  # the text has every stage's branch, each counted for every tick
+        ours = ours._replace(sent=plan.bytes_sent, launches=math.nan)
+    line = f"{name:<20} {ours.sent / 1e9:6.1f} GB sent {ours.launches:5.0f} launches {ours.memory / 1e9:5.1f} GB held"
+    line += f"; predicted memory {plan.peak_memory / ours.memory:.2f}, planned in {seconds:.1f} s"
+    print(
+        line + (f", {asynchronous_share(compiled.as_text()):.0%} asynchronous" if target == "h100" else ""), flush=True
+    )
+    for label, expert in (("an expert's constraints", True), ("the same annotations", False)):
+        if with_plain and case.pipeline is None and not case.shape.experts:
+            theirs = plain_figures(case, mesh.to_jax(), args, target, expert)
+            ratios = ", ".join(f"{what} {a / b:.2f}" for what, a, b in zip(Figures._fields, ours, theirs) if a == a)
+            print(f"    over jax.jit with {label}: {ratios}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("target", choices=list(DEFAULTS))
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
+    parser.add_argument("--alone", action="store_true", help="leave out plain jax.jit")
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"unknown case {min(unknown)!r}; choose from {', '.join(CASES)}")
+    print(f"JAX {jax.__version__}, compiled for {options.target}")
+    for name in options.cases or DEFAULTS[options.target]:
+        measure(name, options.target, not options.alone)
+
+
+if __name__ == "__main__":
+    main()
