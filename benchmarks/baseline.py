@@ -96,19 +96,19 @@ def compile_step(step: Step, args: Tree, shardings: list[Any], pin: bool, compil
         return jax.jit(step, in_shardings=ins, keep_unused=True, **options).lower(*args).compile(compiler_options)
 
 
-def variants(workload: Workload, mesh: Mesh, args: Tree) -> dict[str, Compiled]:
+def variants(workload: Workload, mesh: Mesh, args: Tree, options: Any = None) -> dict[str, Compiled]:
     """The step compiled in each way that applies to it; `infer` is left out where it equals `follow`."""
     sparse = annotated(workload, mesh, args)
     followed = pin_state(sparse, mesh, args)
-    found = {"follow": compile_step(workload.step, args, followed, pin=True)}
+    found = {"follow": compile_step(workload.step, args, followed, True, options)}
 
-    probe = compile_step(workload.step, args, sparse, pin=False)
+    probe = compile_step(workload.step, args, sparse, False, options)
     chosen = jax.tree.leaves(probe.input_shardings[0][:2])
     inferred = pin_state(chosen + sparse[len(chosen) :], mesh, args)
     if not all(a.is_equivalent_to(b, x.ndim) for a, b, x in zip(inferred, followed, jax.tree.leaves(args[:2]))):
-        found["infer"] = compile_step(workload.step, args, inferred, pin=True)
+        found["infer"] = compile_step(workload.step, args, inferred, True, options)
 
     if workload.name in RULES:
         tuned = EVERY_WORKLOAD[workload.name](hint=hint_from(RULES[workload.name], mesh))
-        found["constrained"] = compile_step(tuned.step, args, followed, pin=True)
+        found["constrained"] = compile_step(tuned.step, args, followed, True, options)
     return found

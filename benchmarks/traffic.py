@@ -1,4 +1,4 @@
-"""Compare what meshpar and plain jax.jit compile for each workload, on eight simulated CPU devices.
+"""Compare what meshpar and plain jax.jit compile for each workload, on eight CPU devices or H100s.
 
 Figures are per device and step, read from the compiled programs; nothing is run. Ratios are meshpar
 over plain JAX, so lower is better. "Same annotations" is the `follow` variant of benchmarks.baseline
@@ -19,7 +19,7 @@ import jax
 from jax.stages import Compiled
 
 import meshpar as mp
-from benchmarks import baseline
+from benchmarks import baseline, targets
 from benchmarks.hlo_traffic import collectives
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -30,10 +30,10 @@ class Cost(NamedTuple):
     memory: float
 
 
-def cost_of(compiled: Compiled) -> Cost:
+def cost_of(compiled: Compiled, target: str = "cpu") -> Cost:
     memory = compiled.memory_analysis()
     return Cost(
-        sum(c.total_bytes for c in collectives(compiled.as_text(), credit_slices=True)),
+        sum(c.total_bytes for c in collectives(compiled.as_text(), credit_slices=target == "cpu")),
         compiled.cost_analysis()["flops"],
         memory.argument_size_in_bytes + memory.temp_size_in_bytes,
     )
@@ -56,14 +56,16 @@ class Result:
         return [a / b for variant in ("follow", self.best) for a, b in zip(self.ours, self.plain[variant])]
 
 
-def measure(workload: Workload) -> Result:
-    mesh, args = mp.ProcessMesh.grid(**workload.mesh), jax.eval_shape(lambda: workload.make_args(0))
+def measure(workload: Workload, target: str = "cpu") -> Result:
+    devices, options = (None, None) if target == "cpu" else (targets.devices(target, 8), targets.OPTIONS[target])
+    mesh, args = mp.ProcessMesh.grid(**workload.mesh, devices=devices), jax.eval_shape(lambda: workload.make_args(0))
     step = mp.jit(workload.step, mesh, specs=workload.specs, donate_argnums=(0, 1))
     start = time.perf_counter()
     plan = step.plan(*args)
     seconds = time.perf_counter() - start
-    plain = {name: cost_of(compiled) for name, compiled in baseline.variants(workload, mesh.to_jax(), args).items()}
-    return Result(cost_of(step.lower(*args).compile()), plan.bytes_sent, seconds, plain)
+    variants = baseline.variants(workload, mesh.to_jax(), args, options)
+    plain = {name: cost_of(compiled, target) for name, compiled in variants.items()}
+    return Result(cost_of(step.lower(*args).compile(options), target), plan.bytes_sent, seconds, plain)
 
 
 def print_row(name: str, own: Iterable[str], ratios: Iterable[str], best: str = "") -> None:
@@ -71,13 +73,13 @@ def print_row(name: str, own: Iterable[str], ratios: Iterable[str], best: str = 
     print(f"{name:<16}{cells}  {best}".rstrip(), flush=True)
 
 
-def report(names: Sequence[str]) -> None:
-    print(f"JAX {jax.__version__}, {jax.device_count()} simulated CPU devices; per device and step\n")
+def report(names: Sequence[str], target: str = "cpu") -> None:
+    print(f"JAX {jax.__version__}, compiled for 8 {target} devices; per device and step\n")
     print(f"{'':16}{'meshpar':>33}{'/ same annotations':>24}{'/ best plain variant':>24}")
     print_row("workload", ["MB sent", "predicted", "planning s"], ["bytes", "FLOPs", "memory"] * 2, "best variant")
     ratios = []
     for name in names:
-        result = measure(baseline.EVERY_WORKLOAD[name]())
+        result = measure(baseline.EVERY_WORKLOAD[name](), target)
         ratios.append(result.ratios)
         own = result.ours.bytes_sent / 1e6, result.predicted_bytes / 1e6, result.planning_seconds
         print_row(name, (f"{x:.2f}" for x in own), (f"{x:.3f}" for x in result.ratios), result.best)
@@ -88,12 +90,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     choices = ", ".join(baseline.EVERY_WORKLOAD)
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"any of {choices} (default: the first ten)")
-    names = parser.parse_args().names or list(WORKLOADS)
+    parser.add_argument("--target", choices=["cpu", "h100"], default="cpu", help="h100 needs jax[cuda12]")
+    options = parser.parse_args()
+    names = options.names or list(WORKLOADS)
     if unknown := [name for name in names if name not in baseline.EVERY_WORKLOAD]:
         parser.error(f"unknown workload {unknown[0]!r}; choose from {choices}")
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
-    report(names)
+    report(names, options.target)
 
 
 if __name__ == "__main__":

@@ -52,6 +52,18 @@ def route(source: Layout, target: Layout, shape: Shape, sizes: Sizes, may_permut
     return direct if spare is None else _search(source, target, sizes, (axis, Split(spare)), may_permute)
 
 
+@functools.lru_cache(maxsize=1 << 17)
+def price(source: Layout, target: Layout, shape: Shape, sizes: Sizes, may_permute: bool) -> tuple[float, int]:
+    """The `sent` and `launches` of the route. With dimensions renumbered, far more pairs share one search."""
+    numbers: dict[int, int] = {}
+    source, target = (
+        tuple(Split(numbers.setdefault(p.dim, len(numbers)), p.outer) if isinstance(p, Split) else p for p in layout)
+        for layout in (source, target)
+    )
+    others = sorted({size for dim, size in enumerate(shape) if dim not in numbers})
+    return route(source, target, (0,) * len(numbers) + tuple(others), sizes, may_permute)[:2]
+
+
 @functools.lru_cache(maxsize=1 << 16)
 def _search(source: Layout, target: Layout, sizes: Sizes, spare: tuple[int, Split] | None, may_permute: bool) -> Route:
     """Dijkstra's algorithm on bytes, then launches."""

@@ -18,7 +18,7 @@ from meshpar.graph.ir import Value
 from meshpar.graph.ports import OUTSIDE
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import Layout, Split, nests, piece_count, splits, with_placements
-from meshpar.layout.route import Route, route
+from meshpar.layout.route import Route, price, route
 from meshpar.planner.network import Network, Node
 from meshpar.planner.options import Menu, Option
 from meshpar.planner.problem import Problem
@@ -69,13 +69,17 @@ class Costs:
             for target, column in wanted:
                 self.problem.add_edge(source, target, self._matrix(written, column, value))
 
+    def _may_permute(self, value: Value) -> bool:
+        return not (self.grid.stages and value in self._network.staged)
+
     def route(self, value: Value, source: Layout, target: Layout) -> Route:
-        may_permute = not (self.grid.stages and value in self._network.staged)
-        return route(source, target, value.shape, self.grid.sizes, may_permute)
+        return route(source, target, value.shape, self.grid.sizes, self._may_permute(value))
 
     def reshard(self, value: Value, source: Layout, target: Layout) -> float:
-        way = self.route(value, source, target)
-        return way.sent * value.nbytes + way.launches * LAUNCH
+        if source == target:
+            return 0.0
+        sent, launches = price(source, target, value.shape, self.grid.sizes, self._may_permute(value))
+        return sent * value.nbytes + launches * LAUNCH
 
     def _zeros(self, count: int) -> np.ndarray:
         return self._arrays.setdefault(count, np.zeros(count))

@@ -6,7 +6,7 @@ every split has an origin.
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ from meshpar.planner.classes import Classes, Compound
 
 _MOST_AXES = 6
 """Each further piece of an axis multiplies every op's options."""
+_MOST_PLACES = 3
+"""For an axis in a class, beyond what is annotated. Reshapes in a loop would carry it to every place."""
 
 
 class Mark(NamedTuple):
@@ -39,6 +41,7 @@ class Marks:
         self.on: dict[int, dict[Mark, Origin]] = {}
         self.cuts: set[int] = set()
         """Where the grid should be cut, because an axis lies across two factors."""
+        self._carried: Counter[tuple[int, int]] = Counter()
         self._queue: deque[tuple[int, Mark, bool]] = deque()
 
     def seed(self, origin: Origin, mark: Mark, may_slide: bool = True) -> None:
@@ -53,14 +56,15 @@ class Marks:
             origin = self.on[number][mark]
             for compound in self.classes.below.get(number, ()):
                 for part, lowered, slid in self._lowered(compound, mark, may_slide):
-                    self._add(part, lowered, origin, may_slide and not slid)
+                    self._carry(part, lowered, origin, may_slide and not slid)
             for whole, factor in self.classes.above.get(number, ()):
                 if factor.size % (mark.outer * self.grid.sizes[mark.axis]) == 0:
-                    self._add(whole, Mark(mark.axis, mark.outer * factor.before), origin, False)
+                    self._carry(whole, Mark(mark.axis, mark.outer * factor.before), origin, False)
 
     def make_way_for_time(self) -> None:
         """Where microbatches take a dimension's major digits, the axes there move down by as many."""
         sizes, time = self.grid.sizes, self.grid.time
+        self._carried.clear()
         for number, marks in list(self.on.items()):
             for _, outer in [mark for mark in marks if mark.axis == time]:
                 moved = [(m, origin) for m, origin in marks.items() if m.axis != time and m.outer >= outer]
@@ -68,6 +72,11 @@ class Marks:
                     for mark, origin in moved:
                         self._add(number, Mark(mark.axis, mark.outer * sizes[time]), origin, False)
         self.spread()
+
+    def _carry(self, number: int, mark: Mark, origin: Origin, may_slide: bool) -> None:
+        if self._carried[number, mark.axis] < _MOST_PLACES and mark not in self.on.get(number, ()):
+            self._carried[number, mark.axis] += 1
+            self._add(number, mark, origin, may_slide)
 
     def _add(self, number: int, mark: Mark, origin: Origin, may_slide: bool) -> None:
         marks = self.on.setdefault(number, {})

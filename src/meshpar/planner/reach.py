@@ -18,8 +18,8 @@ from meshpar.planner.spread import Spreading
 
 Pending = frozenset[tuple[int, Reduction]]
 
-_MOST_OPTIONS = 64
-"""Of one node. Reshapes in a loop can bring every axis to every place; those reached last are given up first."""
+_MOST_OPTIONS = 36
+"""Of one node, before pending reductions. Past it, the places that an axis reached last are given up."""
 
 
 def _fewer(choices: list[list[Choice]]) -> list[list[Choice]]:
