@@ -1,7 +1,9 @@
 import io
 import re
+import signal
 import subprocess
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +46,50 @@ def test_trains_on_any_bytes_with_either_axis(mesh, text, tmp_path, capsys):
     assert_trained(capsys.readouterr().out)
 
 
+def test_trains_in_a_pipeline(capsys):
+    main(["--steps", "10", "--mesh", "pp=2,dp=2,tp=2", "--microbatches", "4"])
+    output = capsys.readouterr().out
+    assert "collective-permute" in output
+    assert_trained(output)
+
+
+def outcome(output):
+    """The losses by step, and all from the last loss on, less the time taken."""
+    return re.findall(r"^step +(\d+) +loss (\S+)", output, re.M), re.sub(r"in \d+ s", "", output.split("Loss went")[1])
+
+
+def kill_during_a_save(options, folder):
+    with subprocess.Popen([sys.executable, "-m", "meshpar.demo", *options], stdout=subprocess.DEVNULL) as demo:
+        while demo.poll() is None and not (any(folder.glob("*[0-9]")) and any(folder.glob("*tmp*/state*"))):
+            time.sleep(0.001)
+        demo.kill()
+    assert demo.returncode == -signal.SIGKILL
+
+
+def test_resumes_after_a_kill_and_refuses_a_damaged_checkpoint(tmp_path, capsys):
+    options, folder = ["--steps", "20", "--mesh", "dp=2"], tmp_path / "saved"
+    main(options)
+    losses, ending = outcome(capsys.readouterr().out)
+
+    options += ["--checkpoint", str(folder)]
+    kill_during_a_save(options, folder)
+    done = max(int(path.name) for path in folder.glob("*[0-9]"))
+    main(options)
+    output = capsys.readouterr().out
+    assert f"Resuming after step {done}," in output
+    assert outcome(output) == (losses[done // 2 :], ending)
+    assert sorted(path.name for path in folder.iterdir()) == ["18", "20"]
+
+    files = [path for path in (folder / "20").rglob("*") if path.is_file()]
+    arrays = [path for path in files if path.parent.name == "d"]
+    for damage, paths in ((lambda path: path.write_bytes(b""), arrays), (lambda path: path.unlink(), files)):
+        list(map(damage, paths))
+        with pytest.raises(SystemExit, match="2"):
+            main(options)
+        (line,) = capsys.readouterr().err.splitlines()
+        assert f"cannot read the checkpoint '{folder / '20'}'; remove it" in line
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -51,7 +97,11 @@ def test_trains_on_any_bytes_with_either_axis(mesh, text, tmp_path, capsys):
         ("--steps many", "expected a whole number from 1"),
         ("--mesh 2x4", "such as dp=2,tp=4"),
         ("--mesh dp=0", "positive sizes"),
-        ("--mesh pp=2", "unknown axis 'pp'; the demo has dp and tp"),
+        ("--mesh ep=2", "unknown axis 'ep'; the demo has pp, dp, tp"),
+        ("--microbatches 0", "expected a whole number from 1 to 256"),
+        ("--checkpoint short", "cannot keep checkpoints in 'short'"),
+        ("--checkpoint short/below", "cannot keep checkpoints in 'short/below'"),
+        ("--checkpoint=", "expected a folder"),
         ("--mesh dp=2,dp=2", "given twice"),
         ("--mesh tp=3", "does not divide the model's 8 attention heads"),
         ("--mesh dp=1000", "needs 1000 devices"),
@@ -85,7 +135,7 @@ def test_default_mesh_uses_every_device():
 
 
 def test_targets_follow_tokens():
-    batch = next(data.batches(bytes(range(200)), 4, 16))
+    batch = data.batch_at(bytes(range(200)), 4, 16, step=1)
     assert batch["tokens"].shape == (4, 16)
     assert (batch["targets"] == batch["tokens"] + 1).all()
 

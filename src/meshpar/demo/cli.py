@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,10 +16,12 @@ from rich.console import Console
 
 import meshpar as mp
 from meshpar.demo import data
+from meshpar.demo.checkpoints import CheckpointError, open_checkpoints
 from meshpar.demo.model import CONTEXT, HEADS
 from meshpar.demo.train import SPECS, Mismatch, train
 
-STEPS = 1200
+STEPS, MOST_STEPS = 1200, 999_999_999  # The optimizer counts steps in 32 bits.
+MICROBATCHES, MOST_MICROBATCHES = 4, 256
 SIMULATED, MOST_SIMULATED = 8, 64
 
 
@@ -28,11 +31,16 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"meshpar.demo: {message}\n")
 
 
-def parse_steps(text: str) -> int:
-    # The optimizer counts steps in 32 bits.
-    if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to 999999999, not {text!r}")
+def parse_count(text: str, most: int) -> int:
+    if not re.fullmatch(r"[0-9]{1,20}", text) or not 1 <= int(text) <= most:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {most}, not {text!r}")
     return int(text)
+
+
+def parse_folder(name: str) -> Path:
+    if not name:  # as from an unset shell variable; Path would read it as the current folder
+        raise argparse.ArgumentTypeError("expected a folder, not an empty name")
+    return Path(name)
 
 
 def parse_mesh(text: str) -> dict[str, int]:
@@ -42,7 +50,7 @@ def parse_mesh(text: str) -> dict[str, int]:
         if not match or int(match[2]) < 1:
             raise argparse.ArgumentTypeError(f"expected axes with positive sizes, such as dp=2,tp=4, not {text!r}")
         if match[1] not in SPECS:
-            raise argparse.ArgumentTypeError(f"unknown axis {match[1]!r}; the demo has {' and '.join(SPECS)}")
+            raise argparse.ArgumentTypeError(f"unknown axis {match[1]!r}; the demo has {', '.join(SPECS)}")
         if match[1] in sizes:
             raise argparse.ArgumentTypeError(f"axis {match[1]!r} is given twice")
         sizes[match[1]] = int(match[2])
@@ -70,13 +78,24 @@ def make_parser() -> Parser:
         metavar="FILE",
         help=f"any file, of which the first {data.MOST_BYTES >> 20} MiB are used (default: Python's help topics)",
     )
-    parser.add_argument("--steps", type=parse_steps, default=STEPS, metavar="N", help="default: %(default)s")
+    parser.add_argument(
+        "--steps", type=partial(parse_count, most=MOST_STEPS), default=STEPS, metavar="N", help="default: %(default)s"
+    )
     parser.add_argument(
         "--mesh",
         type=parse_mesh,
-        metavar="dp=2,tp=4",
-        help="data-parallel and tensor-parallel sizes; either may be left out "
+        metavar="pp=2,dp=2,tp=2",
+        help="pipeline, data and tensor-parallel sizes; any may be left out "
         f"(default: all accelerators, or {SIMULATED} simulated CPU devices)",
+    )
+    parser.add_argument(
+        "--microbatches",
+        type=partial(parse_count, most=MOST_MICROBATCHES),
+        metavar="N",
+        help=f"slices of each batch; without pp, their gradients accumulate (default: {MICROBATCHES} with pp, else 1)",
+    )
+    parser.add_argument(
+        "--checkpoint", type=parse_folder, metavar="DIR", help="save here now and then, and resume from the last save"
     )
     return parser
 
@@ -110,9 +129,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         device = mesh.to_jax().devices.flat[0]
         kind = "simulated CPU" if device.platform == "cpu" else device.device_kind
         axes = ",".join(f"{name}={size}" for name, size in zip(mesh.dim_names, mesh.shape))
-        console.print(f"Training on {len(text):,} bytes of text, with the mesh {axes} ({mesh.size} x {kind}).")
-        train(text, mesh, options.steps, console)
-    except mp.ShardingError as error:
+        microbatches = options.microbatches or (MICROBATCHES if "pp" in mesh.dim_names else None)
+        with open_checkpoints(options.checkpoint) as checkpoints:
+            console.print(f"Training on {len(text):,} bytes of text, with the mesh {axes} ({mesh.size} x {kind}).")
+            train(text, mesh, microbatches, options.steps, checkpoints, console)
+    except (mp.ShardingError, CheckpointError) as error:
         parser.error(str(error))
     except Mismatch as error:
         parser.exit(1, f"meshpar.demo: {error}\n")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -26,13 +25,11 @@ def read(path: Path) -> bytes:
         return file.read(MOST_BYTES)
 
 
-def batches(text: bytes, size: int, context: int) -> Iterator[dict[str, np.ndarray]]:
-    """Random windows of the text, each with the bytes that follow its own. The same in every run."""
+def batch_at(text: bytes, size: int, context: int, step: int) -> dict[str, np.ndarray]:
+    """Random windows of the text, and the bytes that follow. The step decides which, so a resumed run gets the same."""
     windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(text, np.uint8), context + 1)
-    rng = np.random.default_rng(0)
-    while True:
-        chosen = windows[rng.integers(len(windows), size=size)].astype(np.int32)
-        yield {"tokens": chosen[:, :-1], "targets": chosen[:, 1:]}
+    chosen = windows[np.random.default_rng(step).integers(len(windows), size=size)].astype(np.int32)
+    return {"tokens": chosen[:, :-1], "targets": chosen[:, 1:]}
 
 
 def printable(text: bytes, encoding: str) -> str:

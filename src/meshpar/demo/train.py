@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,16 +18,18 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 import meshpar as mp
 from meshpar.demo import data
+from meshpar.demo.checkpoints import Checkpoints, History
 from meshpar.demo.model import CONTEXT, GPT, generate
 
 BATCH, LEARNING_RATE, SAMPLE_BYTES = 32, 1e-2, 400
-TOLERANCE = 1e-3
+TOLERANCE, MOST_UNSAVED_STEPS = 1e-3, 100
 
 Tree = Any
 Step = Callable[[Tree, Tree, Tree], tuple[Tree, Tree, Array]]
 
 # All that is said about sharding. Activations, gradients, biases and Adam's moments are left to meshpar.
 SPECS: dict[str, dict[str, Any]] = {
+    "pp": {},  # meshpar cuts the model into stages of equal cost
     "dp": {"batch/*": ["dp", None]},
     "tp": {
         "params/*/qkv/kernel": [None, "tp", None],
@@ -56,8 +58,15 @@ def make_optimizer(steps: int) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, b2=0.95))
 
 
-def train(text: bytes, mesh: mp.ProcessMesh, steps: int, console: Console) -> None:
-    """Plan, check the first step, train, and print a sample."""
+def train(
+    text: bytes,
+    mesh: mp.ProcessMesh,
+    microbatches: int | None,
+    steps: int,
+    checkpoints: Checkpoints | None,
+    console: Console,
+) -> None:
+    """Plan, resume or check the first step, train, and print a sample."""
     optimizer = make_optimizer(steps)
 
     def init(key: Array) -> tuple[Tree, Tree]:
@@ -70,17 +79,26 @@ def train(text: bytes, mesh: mp.ProcessMesh, steps: int, console: Console) -> No
         return optax.apply_updates(params, updates), opt_state, loss
 
     specs = {pattern: spec for axis in mesh.dim_names for pattern, spec in SPECS[axis].items()}
-    step = mp.jit(train_step, mesh, specs=specs, donate_argnums=(0, 1))
+    pipeline = mp.Pipeline(microbatches, batch="batch") if microbatches else None
+    step = mp.jit(train_step, mesh, specs=specs, pipeline=pipeline, donate_argnums=(0, 1))
 
-    replicas = dict(zip(mesh.dim_names, mesh.shape)).get("dp", 1)
-    batches = data.batches(text, replicas * math.ceil(BATCH / replicas), CONTEXT)
-    key, batch = jax.random.key(0), next(batches)
-    plan = step.plan(*jax.eval_shape(init, key), batch)
+    slices = dict(zip(mesh.dim_names, mesh.shape)).get("dp", 1) * (microbatches or 1)
+    batch_at = partial(data.batch_at, text, slices * math.ceil(BATCH / slices), CONTEXT)
+    key, batch = jax.random.key(0), batch_at(1)
+    shapes = jax.eval_shape(init, key)
+    plan = step.plan(*shapes, batch)
     print(f"\n{plan}\n", flush=True)
-    params, opt_state = plan.create(init, key)
 
-    params, opt_state, loss = checked_step(step, train_step, (params, opt_state, batch), console)
-    params = run_loop(step, (params, opt_state, loss), batches, steps, console)
+    if checkpoints and (saved := checkpoints.restore(shapes, plan.shardings[:2])):
+        state, history = saved
+        console.print(f"Resuming after step {history.done}, from {checkpoints.folder}.")
+    else:
+        if checkpoints:
+            console.print(f"No checkpoint in {checkpoints.folder} yet; starting from the beginning.")
+        params, opt_state = plan.create(init, key)
+        params, opt_state, loss = checked_step(step, train_step, (params, opt_state, batch), console)
+        state, history = (params, opt_state), History(1, float(loss), float(loss))
+    params, _ = run_loop(step, state, history, batch_at, steps, checkpoints, console)
 
     sample = jax.jit(generate, static_argnums=3)(jax.device_get(params), batch["tokens"][0], key, SAMPLE_BYTES)
     console.print("\nSample:")
@@ -108,22 +126,32 @@ def distance(got: Tree, want: Tree) -> float:
 
 
 def run_loop(
-    step: Step, first: tuple[Tree, Tree, Array], batches: Iterator[Tree], steps: int, console: Console
-) -> Tree:
-    """Go on from the results of the first step, and return the trained parameters."""
-    params, opt_state, loss = first
-    recent = float(loss)
-    losses, start = [recent], time.perf_counter()
+    step: Step,
+    state: tuple[Tree, Tree],
+    history: History,
+    batch_at: Callable[[int], Tree],
+    steps: int,
+    checkpoints: Checkpoints | None,
+    console: Console,
+) -> tuple[Tree, Tree]:
+    """Go on from `history.done` steps to `steps`, and return the trained state."""
+    start, tenth, smoothing = time.perf_counter(), math.ceil(steps / 10), math.ceil(steps / 100)
     columns = TextColumn("loss {task.fields[loss]:.3f}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(*columns, console=console) as progress:
-        task = progress.add_task("training", total=steps, completed=1, loss=recent)
-        for done in range(2, steps + 1):
-            params, opt_state, loss = step(params, opt_state, next(batches))
-            losses.append(float(loss))
-            recent = statistics.fmean(losses[-math.ceil(steps / 50) :])
+        task = progress.add_task("training", total=steps, completed=history.done, loss=history.recent_loss)
+        for done in range(history.done + 1, steps + 1):
+            params, opt_state, loss = step(*state, batch_at(done))
+            recent = history.recent_loss + (float(loss) - history.recent_loss) / smoothing
+            state, history = (params, opt_state), History(done, history.first_loss, recent)
             progress.update(task, completed=done, loss=recent)
-            if done % math.ceil(steps / 10) == 0:  # A log file shows no moving bar.
+            if done % tenth == 0:  # A log file shows no moving bar.
                 console.print(f"step {done:>{len(str(steps))}}  loss {recent:.3f}")
+            if checkpoints and done % min(tenth, MOST_UNSAVED_STEPS) == 0:
+                checkpoints.save(state, history)
+    if checkpoints:
+        checkpoints.save(state, history)
     seconds = time.perf_counter() - start
-    console.print(f"Loss went from {losses[0]:.3f} to {recent:.3f} nats a byte in {seconds:.0f} s.")
-    return params
+    console.print(
+        f"Loss went from {history.first_loss:.3f} to {history.recent_loss:.3f} nats a byte in {seconds:.0f} s."
+    )
+    return state
