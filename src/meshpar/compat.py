@@ -5,7 +5,9 @@ from typing import Any
 
 from jax import lax
 from jax._src import config as _config  # 0.10.2 to 0.12.1: no public name for what keys JAX's trace caches
+from jax._src import distributed as _distributed  # 0.10.2 to 0.12.1: none for the processes' key-value store
 from jax._src import effects as _effects  # 0.10.2 to 0.12.1: none for which ordered effects several devices keep
+from jax.errors import JaxRuntimeError
 
 from meshpar.source import Line
 
@@ -52,6 +54,23 @@ def threefry_partitionable(eqn: Any) -> bool:
 def needs_one_device(effect: Any) -> bool:
     """Whether JAX keeps this effect's order on one device only."""
     return _effects.ordered_effects.contains(effect) and not _effects.shardable_ordered_effects.contains(effect)
+
+
+def post(key: str, message: bytes) -> None:
+    """For all processes of `jax.distributed` to read."""
+    store: Any = _distributed.global_state.client
+    store.key_value_set_bytes(key, message)
+
+
+def await_post(key: str, seconds: float) -> bytes | None:
+    """None if nothing is posted in time."""
+    store: Any = _distributed.global_state.client
+    try:
+        return store.blocking_key_value_get_bytes(key, int(1000 * seconds))
+    except JaxRuntimeError as error:
+        if "DEADLINE_EXCEEDED" not in str(error):
+            raise
+        return None
 
 
 def traceback_lines(traceback: Any) -> Iterator[Line]:

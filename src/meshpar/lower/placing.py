@@ -7,7 +7,9 @@ import jax
 
 from meshpar.errors import ShardingError
 from meshpar.lower.executable import argument_shardings
+from meshpar.lower.local import made_global
 from meshpar.lower.moving import no_mesh_around, own_copy, placed, usable_under, would_share
+from meshpar.lower.processes import check_same_plan
 from meshpar.planned import Planned
 from meshpar.source import caller
 from meshpar.trace.arrays import Form, to_arrays
@@ -37,10 +39,12 @@ def _check(planned: Planned, arrays: Sequence[Any], subject: str) -> None:
 def place(planned: Planned, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
     call = Call(planned.request.signature, args, kwargs)
     _check(planned, call.arrays, f"plan.place at {caller()} got")
+    check_same_plan(planned)
     with no_mesh_around() as around:
         shardings = argument_shardings(planned)
+        leaves = list(map(made_global, call.leaves, shardings))
         # The originals must outlive a donation of what is returned.
-        leaves = placed([own_copy(x) if would_share(x, to) else x for x, to in zip(call.leaves, shardings)], shardings)
+        leaves = placed([own_copy(x) if would_share(x, to) else x for x, to in zip(leaves, shardings)], shardings)
     arrays = call.structure.unflatten(usable_under(around, leaves))
     return call.with_statics(call.form.build(arrays, into=call.objects)[0])
 
@@ -63,6 +67,7 @@ def create(planned: Planned, init_fn: Callable[..., Any], init_args: Sequence[An
         made.append((structure, result_form))
         return leaves
 
+    check_same_plan(planned)
     with no_mesh_around() as around:
         arrays = jax.tree.map(lambda x: _on(mesh, x), arrays)
         traced = jax.jit(initialise)
@@ -76,4 +81,5 @@ def _on(mesh: jax.sharding.Mesh, x: Any) -> Any:
     """`x` on `mesh`. It stays split if its own mesh has the same axes."""
     own = getattr(x, "sharding", None)
     fits = isinstance(own, jax.NamedSharding) and own.mesh.shape == mesh.shape
-    return jax.device_put(x, jax.NamedSharding(mesh, x.sharding.spec if fits else jax.P()))
+    to = jax.NamedSharding(mesh, x.sharding.spec if fits else jax.P())
+    return placed([made_global(x, to)], [to])[0]

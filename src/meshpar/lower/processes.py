@@ -1,0 +1,139 @@
+"""Checks that all processes of a mesh have the same plan. With different plans their collectives would hang.
+
+The exchange goes through the key-value store of `jax.distributed`, which unlike a collective can give up waiting.
+Each process posts a digest, and the first compares them. Only if two differ do they post their whole listings.
+"""
+
+import collections
+import functools
+import hashlib
+import itertools
+import json
+import weakref
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from meshpar import compat
+from meshpar.annotate.trees import is_key
+from meshpar.errors import ShardingError
+from meshpar.graph.ir import Value
+from meshpar.layout.grid import Grid
+from meshpar.layout.layout import Split
+from meshpar.planned import Planned
+from meshpar.planner.program import Copy, Move, Program
+
+PATIENCE_SECONDS = 600
+
+Listing = list[tuple[str, str]]
+"""What must be equal, and its place in the user's code, which need not be."""
+
+_agreed: weakref.WeakSet[Program] = weakref.WeakSet()
+_rounds: dict[tuple[int, ...], Iterator[int]] = collections.defaultdict(itertools.count)
+"""Processes first use their plans in the same order, so a count names a check."""
+
+
+def check_same_plan(planned: Planned) -> None:
+    """Call before a plan's first collective. The first call waits for the mesh's other processes."""
+    program, subject = planned.completion.program, f"the step given to mp.jit at {planned.line}"
+    if program in _agreed:
+        return
+    processes = tuple(sorted({device.process_index for device in planned.completion.grid.jax_mesh.devices.flat}))
+    if len(processes) > 1 and jax.process_index() in processes and jax.distributed.is_initialized():
+        _Round(processes, subject).compare(listing(planned))
+    _agreed.add(program)
+
+
+class _Round:
+    def __init__(self, processes: tuple[int, ...], subject: str) -> None:
+        self._processes, self._subject, self._own = processes, subject, jax.process_index()
+        self._prefix = f"meshpar/{_digest(str(processes).encode())}/{next(_rounds[processes])}"
+
+    def compare(self, own: Listing) -> None:
+        first, *others = self._processes
+        digest = _digest("\n".join(text for text, _ in own).encode())
+        if self._own == first:
+            self._post("odd one", next((p for p in others if self._await("digest", p) != digest), None))
+        else:
+            self._post("digest", digest)
+        if (odd := self._await("odd one", first)) is None:
+            return
+        if self._own in (first, odd):
+            self._post("listing", own)
+        pairs = itertools.zip_longest(self._await("listing", first), self._await("listing", odd), fillvalue=("", "end"))
+        ours, theirs = next(pair for pair in pairs if pair[0][0] != pair[1][0])
+        raise ShardingError(
+            f"{self._subject} has different plans in processes {first} and {odd}, so it was not run. They part at\n"
+            f"  process {first}: {ours[0]} ({ours[1]})\n  process {odd}: {theirs[0]} ({theirs[1]})\n"
+            "Give every process the same code, package versions, mesh, specs and global shapes, and pass what differs "
+            "between them as data, with jax.make_array_from_process_local_data."
+        )
+
+    def _post(self, topic: str, message: Any) -> None:
+        compat.post(f"{self._prefix}/{topic}/{self._own}", zlib.compress(json.dumps(message).encode()))
+
+    def _await(self, topic: str, process: int) -> Any:
+        if (message := compat.await_post(f"{self._prefix}/{topic}/{process}", PATIENCE_SECONDS)) is None:
+            raise ShardingError(
+                f"{self._subject} has a new plan in process {self._own}, but process {process} did not confirm it "
+                f"within {PATIENCE_SECONDS} s. Every process must call the same steps in the same order, with the "
+                "same shapes and dtypes; pad or drop a last batch that is short in only some of them."
+            )
+        return json.loads(zlib.decompress(message))
+
+
+def listing(planned: Planned) -> Listing:
+    """The whole program as text that is free of addresses, paths and hash order."""
+    program, grid, line = planned.completion.program, planned.completion.grid, str(planned.line)
+    content = functools.cache(_content)
+
+    def show(copies: list[Copy]) -> str:
+        return ", ".join(f"{copy.value}{_placements(copy, grid)}{content(copy.value)}" for copy in copies)
+
+    numbers: dict[Copy, int] = collections.defaultdict(itertools.count().__next__)
+    mesh = grid.jax_mesh
+    found = [(f"mesh {dict(mesh.shape)} of devices {mesh.device_ids.ravel().tolist()}", line)]
+    found.append((f"pipeline={planned.request.pipeline}", line))
+    found += [(f"argument {show([copy])}", leaf.path) for copy, leaf in zip(program.params, planned.boundary.leaves)]
+    for step in program.walk():
+        if isinstance(step, Move):
+            name, reads, writes, site = step.step.kind, [step.source], [step.target], step.site
+        else:
+            name = step.op.name + _plain(tuple(sorted(step.op.params.items())))
+            reads, writes, site = step.operands, step.results, step.op.site
+        wiring = [numbers[copy] for copy in reads + writes]
+        found.append((f"{name}: {show(reads)} -> {show(writes)}, values {wiring}", str(site.line)))
+    return [*found, (f"results {show(program.results)}", line)]
+
+
+def _placements(copy: Copy, grid: Grid) -> str:
+    def show(placement: Any) -> str:
+        if not isinstance(placement, Split):
+            return f"awaits {placement}"
+        return f"splits dimension {placement.dim}" + (f" in {placement.outer} runs" if placement.outer > 1 else "")
+
+    return "".join(f" {name} {show(p)}" for name, p in zip(grid.names, copy.layout) if p is not None)
+
+
+def _content(value: Value) -> str:
+    """A constant that differs hangs nothing, but the copies of a replicated result would silently part."""
+    constant = value.constant
+    if constant is None or not getattr(constant, "is_fully_addressable", True):
+        return ""
+    if value.fill is not None:
+        return f" = {value.fill}"
+    return " = #" + _digest(np.asarray(jax.random.key_data(constant) if is_key(value.dtype) else constant).tobytes())
+
+
+def _plain(param: Any) -> str:
+    """Functions and the like would show their addresses."""
+    if isinstance(param, tuple | list):
+        return f"({' '.join(map(_plain, param))})"
+    return str(param) if isinstance(param, int | float | str | np.number | np.dtype | None) else "_"
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
