@@ -1,16 +1,28 @@
 # Each target sets up what it needs. Choose the interpreter with `make test PYTHON=python3.12`,
 # and pass options with `make demo ARGS="--mesh dp=8"`.
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
+QUICK := $(foreach name,control_flow primitives docs import processes,tests/test_$(name).py)
 
-.PHONY: demo test fuzz lint format bench
+.PHONY: demo test test-newest test-install fuzz lint format bench notebooks
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m meshpar.demo $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+# An environment of its own, since pip keeps an older JAX on Python 3.11.
+test-newest:
+	$(NEWEST_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --disable-pip-version-check --quiet --no-compile --upgrade \
+		jax jaxlib flax pytest pytest-xdist --editable .
+	.venv-newest/bin/python -m pytest -n 2 --dist loadfile $(QUICK) $(ARGS)
+
+test-install:
+	PYTHON=$(PYTHON) .ci/install
 
 fuzz: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest tests/fuzz.py $(ARGS)
@@ -26,6 +38,9 @@ format: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.traffic $(ARGS)
+
+notebooks: $(VENV)/.installed-dev
+	$(BIN)/jupyter-execute --inplace notebooks/*.ipynb
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
