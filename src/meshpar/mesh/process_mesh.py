@@ -16,6 +16,8 @@ from meshpar.mesh.checks import is_integer, refusal
 from meshpar.mesh.default import open_blocks
 from meshpar.mesh.devices import DeviceMap
 from meshpar.mesh.group import Group
+from meshpar.pictures.markup import fragment
+from meshpar.pictures.ranks import mesh_picture
 
 _MOST_RANKS_SHOWN = 16
 
@@ -181,6 +183,9 @@ class ProcessMesh:
 
     def __deepcopy__(self, memo: object) -> ProcessMesh:
         return self
+
+    def _repr_html_(self) -> str:
+        return fragment(mesh_picture(self._ranks, self._names))
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}={size}" for name, size in zip(self._names, self.shape))

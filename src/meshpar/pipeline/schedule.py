@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from meshpar.mesh.checks import is_integer, refusal
-from meshpar.pipeline import table, timetables
+from meshpar.pictures.markup import Markup, fragment
+from meshpar.pictures.ranks import counted
+from meshpar.pictures.timeline import timeline_picture
+from meshpar.pipeline import table, timeline, timetables
 from meshpar.pipeline.table import Action, Table
 from meshpar.pipeline.validation import validate
 
@@ -58,6 +61,13 @@ class Schedule:
         """For each rank, the most forwards whose activations it keeps at once, each until its B or W."""
         return table.peak_in_flight(self.ticks) if self._policy().kinds != "F" else (0,) * self.ranks
 
+    def to_chrome_trace(self) -> str:
+        """JSON for Perfetto or chrome://tracing: a track a rank, with one unit of `makespan` as a millisecond."""
+        return timeline.chrome_trace(title(self), self.ticks)
+
+    def _repr_html_(self) -> str:
+        return fragment(picture(self))
+
     def __str__(self) -> str:
         return f"{self!r}\nF2.0 is the forward of stage 2 on microbatch 0.\n{table.grid(self.ticks)}"
 
@@ -74,6 +84,17 @@ def forward_only(schedule: Schedule) -> Schedule:
     return ForwardSchedule(
         schedule.name, ranks=schedule.ranks, microbatches=schedule.microbatches, virtual_stages=schedule.virtual_stages
     )
+
+
+def title(schedule: Schedule) -> str:
+    stages = f", {schedule.virtual_stages} stages a rank" * (schedule.virtual_stages > 1)
+    microbatches = counted(schedule.microbatches, "microbatch", "microbatches")
+    return f"{schedule.name} on {counted(schedule.ranks, 'rank')}, {microbatches}{stages}"
+
+
+def picture(schedule: Schedule) -> Markup:
+    ticks = schedule.ticks
+    return timeline_picture(title(schedule), timeline.bars(ticks), schedule.makespan(), table.bubble(ticks))
 
 
 def checked_name(name: object) -> str:

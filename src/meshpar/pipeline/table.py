@@ -19,14 +19,20 @@ class Action(NamedTuple):
 # table[tick][rank] is what that rank runs in that tick, in order.
 Table = tuple[tuple[tuple[Action, ...], ...], ...]
 
-_COST = {"F": 1, "B": 2, "I": 1, "W": 1}
+COST = {"F": 1, "B": 2, "I": 1, "W": 1}
 _HELD = {"F": 1, "B": -1, "I": 0, "W": -1}
 _MOST_TICKS_SHOWN = 48
 _MOST_RANKS_SHOWN = 8
 
 
 def makespan(table: Table) -> int:
-    return sum(max(sum(_COST[action.kind] for action in cell) for cell in row) for row in table)
+    return sum(max(sum(COST[action.kind] for action in cell) for cell in row) for row in table)
+
+
+def bubble(table: Table) -> float:
+    """The share of the ranks' time that is idle."""
+    busy = sum(COST[action.kind] for row in table for cell in row for action in cell)
+    return 1 - busy / (makespan(table) * len(table[0]))
 
 
 def peak_in_flight(table: Table) -> tuple[int, ...]:
