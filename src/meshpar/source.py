@@ -20,10 +20,17 @@ class Line(NamedTuple):
     number: int
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.number}" if self.number else "an unknown line"
+        return f"{short_name(self.file)}:{self.number}" if self.number else "an unknown line"
 
 
 UNKNOWN = Line("", 0)
+
+
+def short_name(file: str) -> str:
+    """A notebook's cell has a file named by a hash, so it goes by its number, `In[3]`."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    cell = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(file)
+    return cell[1] if cell else os.path.basename(file)
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,13 +23,47 @@ class Collective:
     shape: tuple[int, ...]
     """Of what one device puts in."""
     count: int
-    """How often it runs in a step. A `while` counts once, and a `cond` counts every branch."""
+    """How often it runs in a step, on a device that runs it. A `while` counts once, a `cond` every branch."""
     bytes_sent: float
-    """By a device in a step, over all `count` runs, on a ring."""
+    """By a device in a step, over all `count` runs, on a ring. In a pipeline, the mean over all ranks."""
     source: str
     phase: str
     _line: Line = field(repr=False, compare=False)
     _step: Move | Run = field(repr=False, compare=False)
+    _share: float = field(repr=False, compare=False)
+    """As in `Visit`."""
+
+
+class Group(NamedTuple):
+    """The collectives of one sort at one line, such as those of every layer."""
+
+    kind: str
+    axes: tuple[str, ...]
+    phase: str
+    line: Line
+    runs: float
+    """On the mean device."""
+    bytes_sent: float
+
+    @property
+    def title(self) -> str:
+        return f"{'an' if self.kind.startswith('a') else 'a'} {self.kind} over {'*'.join(self.axes)}"
+
+
+def grouped(found: Iterable[Collective]) -> list[Group]:
+    """Costliest first."""
+    alike: dict[tuple[str, tuple[str, ...], str, Line], list[Collective]] = {}
+    for c in found:
+        alike.setdefault((c.kind, c.axes, c.phase, c._line), []).append(c)
+    groups = [
+        Group(*key, sum(c.count * c._share for c in same), sum(c.bytes_sent for c in same))
+        for key, same in alike.items()
+    ]
+    return sorted(groups, key=lambda group: -group.bytes_sent)
+
+
+def reduces(move: Move) -> bool:
+    return isinstance(move.source.layout[move.step.axes[0]], str)
 
 
 class Visit(NamedTuple):
@@ -84,11 +118,8 @@ def collectives(program: Program, grid: Grid, fallback: Line) -> list[Collective
             if sent and (count := times * own_times):
                 site = own_site or site_of(step)
                 line, names = line_of(site, fallback), grid.describe(axes)
-                found.append(
-                    Collective(
-                        kind, names, shape, count, sent * count * share, source_text(line), site.phase, line, step
-                    )
-                )
+                total, source = sent * count * share, source_text(line)
+                found.append(Collective(kind, names, shape, count, total, source, site.phase, line, step, share))
     return found
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+from rich.console import Console, ConsoleOptions, RenderResult
 
 from meshpar.layout.dist_attr import attr_of_layout
 from meshpar.lower import placing
@@ -14,7 +15,7 @@ from meshpar.lower.executable import argument_shardings
 from meshpar.pipeline.build import Stage
 from meshpar.pipeline.schedule import Schedule
 from meshpar.planned import Planned
-from meshpar.report import figures, text, views
+from meshpar.report import advice, figures, page, text, views, why
 from meshpar.report.summary import Summary
 
 
@@ -52,7 +53,7 @@ class Plan:
     @cached_property
     def tensors(self) -> views.Tensors:
         """The arguments by path, and the tensors that `shard_tensor` named."""
-        return views.completed_tensors(self._planned)
+        return self._summary.tensors
 
     @cached_property
     def ops(self) -> list[views.OpView]:
@@ -70,6 +71,7 @@ class Plan:
 
     @property
     def bytes_sent(self) -> float:
+        """On a ring. The stages of a pipeline differ, and this is the mean over its ranks."""
         return self._summary.bytes_sent
 
     @property
@@ -99,7 +101,25 @@ class Plan:
         """Runs `init_fn`, which returns a tuple of the step's leading arguments, so that each leaf is born split."""
         return placing.create(self._planned, init_fn, init_args)
 
+    @cached_property
+    def _advice(self) -> list[advice.Advice]:
+        return advice.advice(self._summary)
+
+    def why(self, path_or_name: str) -> str:
+        """How one of `tensors` came by its layout: from which annotation, through which lines, and at what cost."""
+        return why.why(self._summary, path_or_name)
+
+    def to_html(self) -> str:
+        """What a notebook shows, as a page of its own that needs no network and runs no script."""
+        return page.document(self._summary, self._advice)
+
+    def _repr_html_(self) -> str:
+        return page.report(self._summary, self._advice)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        return text.lines(self._summary, self._advice, console, options.max_width)
+
     def __str__(self) -> str:
-        return text.summary(self._summary)
+        return text.plain(self._summary, self._advice)
 
     __repr__ = __str__

@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
 from functools import cached_property
 
-from meshpar.pipeline.wiring import Wiring
 from meshpar.planned import Planned
-from meshpar.planner.memory import local_bytes, profile
-from meshpar.report import figures
+from meshpar.report import figures, views
+from meshpar.report.kinds import Kinds
+from meshpar.report.memory import Memory
+from meshpar.report.origins import Origins
 from meshpar.report.units import in_flops
 
 
-@dataclass(frozen=True)
-class Memory:
-    arguments: int
-    course: list[int]
-    """What is held beside the arguments, during each step of the program."""
-
-    @property
-    def peak(self) -> int:
-        return self.arguments + max(self.course, default=0)
-
-
 class Summary:
+    """Each is worked out when first asked for."""
+
     def __init__(self, planned: Planned) -> None:
         self.planned, self.grid, self.program = planned, planned.completion.grid, planned.completion.program
 
@@ -48,32 +40,63 @@ class Summary:
         return sum(work.repeated_flops for work in self.work)
 
     @cached_property
-    def memory(self) -> Memory:
-        call, program, sizes = self.planned.call, self.program, self.grid.sizes
-        donated = [
-            s.donated for s, tree in zip(call.traced_slots, call.structure.children()) for _ in range(tree.num_leaves)
-        ]
-        reused = frozenset(program.results[r] for r, p in self.planned.boundary.state.items() if donated[p])
-        return Memory(
-            sum(local_bytes(copy, sizes) for copy in program.params),
-            profile(program, sizes, lambda run: Wiring(run, self.grid).nbytes, reused),
-        )
+    def groups(self) -> list[figures.Group]:
+        return figures.grouped(self.collectives)
 
-    def warnings(self) -> list[str]:
-        """What is right, but probably not what was meant."""
-        grid, reach, found = self.grid, self.planned.completion.reach, []
-        reached = {mark.axis for marks in reach.marks.on.values() for mark in marks}
-        for name, span in grid.spans.items():
-            if span.size > 1 and name != grid.stage_axis and reached.isdisjoint(grid.named(name)):
-                wasted = f" ({in_flops(self.flops * (1 - 1 / span.size))} a device and step)" if self.work else ""
-                found.append(
-                    f"No annotation reaches mesh axis {name!r}, so its {span.size} devices all do the same: "
-                    f"{1 - 1 / span.size:.0%} of the work{wasted} is repeated. Split something along it, such as "
-                    f"the batch with [{name!r}, ...], or take it out of the mesh."
-                )
+    @property
+    def runs(self) -> int:
+        """How many collectives the mean device takes part in."""
+        return math.ceil(round(sum(group.runs for group in self.groups), 6))
+
+    @property
+    def name(self) -> str:
+        """Of the step's function, seen through `functools.partial`."""
+        fn = self.planned.request.fn
+        return str(getattr(getattr(fn, "func", fn), "__name__", "step"))
+
+    @cached_property
+    def memory(self) -> Memory:
+        return Memory(self.planned, lambda: self.kinds)
+
+    @cached_property
+    def kinds(self) -> Kinds:
+        return Kinds(self.planned)
+
+    @cached_property
+    def origins(self) -> Origins:
+        return Origins(self.planned.completion)
+
+    @cached_property
+    def tensors(self) -> views.Tensors:
+        return views.completed_tensors(self.planned)
+
+    @cached_property
+    def unused_axes(self) -> list[str]:
+        grid, marks = self.grid, self.planned.completion.reach.marks
+        reached = {mark.axis for on_class in marks.on.values() for mark in on_class}
+        named = [name for name, span in grid.spans.items() if span.size > 1 and name != grid.stage_axis]
+        return [name for name in named if reached.isdisjoint(grid.named(name))]
+
+    def notices(self) -> list[tuple[str, str]]:
+        """The advice that is cheap to find and worth a warning, each with a title."""
+        found = []
+        for name in self.unused_axes:
+            size = self.grid.spans[name].size
+            wasted = f" ({in_flops(self.flops * (1 - 1 / size))} a device and step)" if self.work else ""
+            text = (
+                f"No annotation reaches mesh axis {name!r}, so its {size} devices all do the same: "
+                f"{1 - 1 / size:.0%} of the work{wasted} is repeated. Split something along it, such as "
+                f"the batch with [{name!r}, ...], or take it out of the mesh."
+            )
+            found.append(("Unused axis", text))
         if not self.planned.completion.within_bounds:
-            found.append(
+            text = (
                 "The step is past the solver's bound on work, so it was planned one mesh axis at a time. The plan is "
                 "valid, but may send more than the best; annotate more tensors, or scan over repeated layers."
             )
+            found.append(("Approximate plan", text))
         return found
+
+    def warnings(self) -> list[str]:
+        """For the first planning of every step, so they must stay cheap."""
+        return [text for _, text in self.notices()]

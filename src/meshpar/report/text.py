@@ -1,60 +1,113 @@
 """The summary in a terminal."""
 
+from __future__ import annotations
+
 import io
-import re
-from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
-from meshpar.report import views
+from meshpar.pictures.markup import printable
+from meshpar.pictures.ranks import counted
+from meshpar.pipeline import schedule, table
+from meshpar.report import listing, tree
+from meshpar.report.advice import Advice
 from meshpar.report.summary import Summary
-from meshpar.report.units import in_bytes, in_flops
+from meshpar.report.units import in_bytes, in_flops, in_runs, type_text
 
-_MOST_COLLECTIVES, _MOST_ARGUMENTS, _WIDTH = 10, 24, 110
-
-
-def _table(title: str, header: list[str], rows: list[list[str]], most: int) -> Table:
-    table = Table(title, *header, box=None, pad_edge=False)
-    for column in table.columns:
-        column.no_wrap = True
-    for row in rows[:most]:
-        table.add_row(*map(Text, row))
-    if len(rows) > most:
-        table.add_row(f"... and {len(rows) - most} more")
-    return table
+_MOST_LINES, _MOST_ADVICE_LINES, _MOST_COLLECTIVES, _WIDTH, _WIDEST_CELL = 60, 18, 8, 110, 52
+_STYLES = {"forward": "blue", "backward": "yellow", "update": "green", tree.ANNOTATED: "magenta", tree.INFERRED: "dim"}
 
 
-def summary(plan: Summary) -> str:
-    console = Console(file=(out := io.StringIO()), width=_WIDTH, color_system=None, markup=False, highlight=False)
-    mesh = plan.grid.mesh
-    console.print(
-        f"Plan on {' x '.join(f'{n}={s}' for n, s in zip(mesh.dim_names, mesh.shape))}. For a device and step:"
+def plain(summary: Summary, advice: list[Advice]) -> str:
+    return "\n".join(line.plain.rstrip() for line in lines(summary, advice, Console(file=io.StringIO()), _WIDTH))
+
+
+def lines(summary: Summary, advice: list[Advice], console: Console, width: int) -> list[Text]:
+    """Each is a `Text`, in which rich reads no markup, and none is wider than `width`."""
+    found = [piece for line in _verdict(summary) for piece in _wrapped(line, console, width, "    ")[:3]]
+    found += _advice(advice, console, width)
+    rows = [
+        [in_bytes(g.bytes_sent), g.kind, "*".join(g.axes), g.phase, in_runs(g.runs), str(g.line), code.strip()]
+        for g, code in ((group, listing.code_at(group.line)) for group in summary.groups)
+    ]
+    found += _table(["sent", "collective", "axes", "phase", "count", "line", ""], rows, _MOST_COLLECTIVES)
+    found += _table(["tensor", "shape", "layout", ""], _tensors(summary), _MOST_LINES - len(found) - 3)
+    for line in found:
+        line.truncate(width, overflow="ellipsis")
+    return found
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style, overflow="ellipsis")
+
+
+def _wrapped(text: Text, console: Console, width: int, indent: str) -> list[Text]:
+    return [
+        Text(indent * (i > 0)) + line
+        for i, line in enumerate(text.wrap(console, max(width - len(indent), 1), overflow="fold"))
+    ]
+
+
+def _verdict(summary: Summary) -> Iterator[Text]:
+    mesh, memory = summary.grid.mesh, summary.memory
+    axes = " x ".join(f"{name}={size}" for name, size in zip(mesh.dim_names, mesh.shape))
+    kinds = ", ".join(f"{kind} {in_bytes(size)}" for kind, size in memory.by_kind.items())
+    mean = ", as a mean over the pipeline's ranks" * bool(summary.grid.stages)
+    yield _text(f"Plan of {summary.name} on {axes}.", "bold") + Text(" For a device and step:", "not bold")
+    yield Text.assemble(
+        "  sends ", (in_bytes(summary.bytes_sent), "bold"), f" in {counted(summary.runs, 'collective')}{mean}"
     )
-    console.print(f"  sends {in_bytes(plan.bytes_sent)} in {sum(c.count for c in plan.collectives)} collectives")
-    console.print(f"  holds about {in_bytes(plan.memory.peak)} at its peak")
-    console.print(f"  repeats {in_flops(plan.repeated_flops)} of its {in_flops(plan.flops)} in matmuls\n")
-    sent, counts = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
-    for c in plan.collectives:
-        key = (c.kind, "*".join(c.axes), c.phase, str(c._line))
-        sent[key] += c.bytes_sent  # type: ignore[assignment]
-        counts[key] += c.count
-    rows = [[*key[:3], str(counts[key]), in_bytes(total), key[3]] for key, total in sent.most_common()]
-    if rows:
-        console.print(_table("Collective", ["axes", "phase", "count", "sent", "line"], rows, _MOST_COLLECTIVES), "")
-    arguments = Counter(
-        (
-            re.sub(r"(?<=[/_])\d+(?=/)", "*", path),
-            f"{t.dtype}{list(t.shape)}",
-            str(t.dist_attr),
-            t.dist_attr.is_annotated("dims_mapping"),
-        )
-        for path, t in views.completed_tensors(plan.planned).items()
+    yield Text.assemble("  holds about ", (in_bytes(memory.peak), "bold"), f" at its peak: {kinds or 'nothing'}")
+    yield Text.assemble(
+        "  repeats ", (in_flops(summary.repeated_flops), "bold"), f" of its {in_flops(summary.flops)} in matmuls"
     )
-    ordered = sorted(arguments.items(), key=lambda row: not row[0][3])
-    rows = [[path + f" x{n}" * (n > 1), shape, spec, "annotated" * given] for (path, shape, spec, given), n in ordered]
-    console.print(_table("Tensor", ["shape", "spec", ""], rows, _MOST_ARGUMENTS))
-    for warning in plan.warnings():
-        console.print(warning)
-    return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
+    if pipelined := summary.planned.pipelined:
+        yield Text(f"  runs {schedule.title(pipelined.schedule)}, bubble {table.bubble(pipelined.schedule.ticks):.1%}")
+
+
+def _advice(items: list[Advice], console: Console, width: int) -> list[Text]:
+    found: list[Text] = []
+    for i, item in enumerate(items):
+        text = Text.assemble(_text(f"{item.title} at {item.line}. ", "bold yellow"), _text(item.text))
+        wrapped = _wrapped(text, console, width, "  ")
+        if len(found) + len(wrapped) > _MOST_ADVICE_LINES:
+            found.append(Text(f"... and {len(items) - i} more in plan.to_html()", "dim"))
+            break
+        found += wrapped
+    return [Text(), *found] if found else []
+
+
+def _tensors(summary: Summary) -> list[list[str]]:
+    """Annotated ones first."""
+    rows = [
+        [path + f" x{count}" * (count > 1), type_text(tensor.view), str(tensor.view.dist_attr), tensor.how]
+        for branch in tree.branches(summary)
+        for path, count, leaf in branch.leaves()
+        if (tensor := leaf.tensor)
+    ]
+    return sorted(rows, key=lambda row: row[-1] != tree.ANNOTATED)
+
+
+def _table(header: list[str], rows: Sequence[list[str]], most: int) -> list[Text]:
+    """Takes up to `most` + 3 lines."""
+    cells = [[Text(title, "dim") for title in header]]
+    cells += [
+        [_text(_shortened(cell) if i == 0 else cell, _STYLES.get(cell, "")) for i, cell in enumerate(row)]
+        for row in rows[:most]
+    ]
+    for title, column in zip(header, zip(*cells)):
+        width = min(max(cell.cell_len for cell in column), _WIDEST_CELL)
+        for cell in column:
+            cell.align("right" if title in ("sent", "count") else "left", width)
+    found = [Text("  ").join(row) for row in cells]
+    for line in found:
+        line.rstrip()
+    more = [Text(f"... and {len(rows) - most:,} more", "dim")] * (len(rows) > most)
+    return [Text(), *found, *more] if rows else []
+
+
+def _shortened(path: str) -> str:
+    """Both ends of a path tell more than its middle."""
+    return path if len(path) <= _WIDEST_CELL else f"{path[:14]}...{path[17 - _WIDEST_CELL :]}"

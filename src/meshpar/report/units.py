@@ -1,5 +1,8 @@
 """Quantities as text."""
 
+import re
+from typing import Any
+
 
 def _scaled(amount: float, unit: str) -> str:
     for prefix in ("", "k", "M", "G", "T", "P"):
@@ -10,8 +13,19 @@ def _scaled(amount: float, unit: str) -> str:
 
 
 def in_bytes(amount: float) -> str:
-    return _scaled(amount, "B")
+    return _scaled(round(amount), "B")
 
 
 def in_flops(amount: float) -> str:
     return _scaled(amount, "FLOP")
+
+
+def in_runs(count: float) -> str:
+    """A mean over a pipeline's ranks need not be whole."""
+    return f"{count:,.0f}" if count >= 10 else f"{count:.2g}"
+
+
+def type_text(tensor: Any) -> str:
+    """As in `f32[8, 128]`."""
+    name = re.sub(r"^(b?f|u|i|c)(?:loat|int|nt|omplex)", r"\1", str(tensor.dtype))
+    return f"{name}{list(tensor.shape)}"

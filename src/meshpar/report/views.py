@@ -11,11 +11,13 @@ from meshpar.annotate.primitive import Annotation, Role
 from meshpar.annotate.scopes import OpScope
 from meshpar.errors import ShardingError
 from meshpar.graph.ir import ANNOTATION, Op, Value
-from meshpar.layout.dist_attr import DistAttr, attr_of_layout, attr_of_spec
+from meshpar.layout.dist_attr import DistAttr, attr_of_layout, attr_of_spec, picture
 from meshpar.mesh import ProcessMesh
+from meshpar.pictures.markup import fragment
 from meshpar.planned import Planned
 from meshpar.planner.program import Copy, Run
 from meshpar.report.figures import line_of, source_text
+from meshpar.report.units import type_text
 from meshpar.source import Line
 
 
@@ -25,6 +27,9 @@ class TensorView:
     dtype: Any
     source: str
     dist_attr: DistAttr
+
+    def _repr_html_(self) -> str:
+        return fragment(picture(self.dist_attr, f"{type_text(self)} as {self.dist_attr}", self.shape))
 
 
 @dataclass(frozen=True)

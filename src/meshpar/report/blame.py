@@ -1,0 +1,162 @@
+"""Finds annotations that force costly reshards: suspects by where they stand, proof by planning again."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import NamedTuple
+
+from meshpar.annotate.primitive import Annotation, Role
+from meshpar.graph.copying import copy_block
+from meshpar.graph.ir import ANNOTATION, Value
+from meshpar.layout.grid import Grid
+from meshpar.layout.layout import Split
+from meshpar.layout.spec import ANY, Spec
+from meshpar.layout.traffic import ALL_GATHER, REDUCE_SCATTER
+from meshpar.planned import Planned
+from meshpar.planner.complete import complete
+from meshpar.planner.network import Kind, Node
+from meshpar.planner.program import Move
+from meshpar.report import figures
+from meshpar.report.kinds import COPIES, OPTIMIZER, PARAMETERS
+from meshpar.report.summary import Summary
+from meshpar.rules import Rules
+
+_COSTLY_SHARE, _MOST_NEARBY, _MOST_TRACED = 0.1, 48, 32
+_MOST_TRIALS, _NODES_IN_TRIALS = 3, 30_000
+"""A trial takes as long as the plan did, so a large step gets only one."""
+
+
+class Costly(NamedTuple):
+    annotation: Annotation
+    reshard: figures.Group
+    relaxed: Spec | None
+    """What it might say instead; None if nothing is left."""
+    sent_instead: float
+
+
+def costly_annotations(summary: Summary) -> list[Costly]:
+    """Those that, if relaxed, save a tenth of all that is sent, with no more work. The one that saves most is first."""
+    suspects: dict[Hashable, tuple[Annotation, list[figures.Collective]]] = {}
+    for move, collectives in _reshards(summary):
+        for annotation in _demanding(summary, move) or _clashing(summary, move):
+            suspects.setdefault(_identity(annotation), (annotation, []))[1].extend(collectives)
+    ranked = sorted(suspects.values(), key=lambda suspect: -_total(suspect[1]))
+    trials = min(max(_NODES_IN_TRIALS // (len(summary.planned.completion.menus) or 1), 1), _MOST_TRIALS)
+    found = []
+    for annotation, collectives in ranked[:trials]:
+        if _total(collectives) >= _COSTLY_SHARE * summary.bytes_sent:
+            reshard = min(figures.grouped(collectives), key=lambda group: group.phase != "forward")
+            relaxed = _relaxed(annotation.spec, reshard.axes, summary.grid)
+            trial = Summary(_planned_with(summary.planned, _identity(annotation), relaxed))
+            if trial.bytes_sent <= (1 - _COSTLY_SHARE) * summary.bytes_sent and trial.flops <= 1.001 * summary.flops:
+                found.append(Costly(_as_written(summary, annotation), reshard, relaxed, trial.bytes_sent))
+    return sorted(found, key=lambda costly: costly.sent_instead)
+
+
+def _total(collectives: list[figures.Collective]) -> float:
+    return sum(collective.bytes_sent for collective in collectives)
+
+
+def _identity(annotation: Annotation) -> Hashable:
+    """Equal for what the user wrote once: in every layer, and for the gradient too."""
+    is_on_argument = annotation.role in (Role.ARGUMENT, Role.METADATA, Role.PLACEMENT)
+    return annotation.line, annotation.spec, is_on_argument and re.sub(r"\d+", "", annotation.name or "")
+
+
+def _as_written(summary: Summary, annotation: Annotation) -> Annotation:
+    """Not its copy on a gradient."""
+    said = (other for other, _ in summary.planned.completion.reach.network.annotated())
+    return next((a for a in said if a.role is not Role.COTANGENT and _identity(a) == _identity(annotation)), annotation)
+
+
+def _relaxed(spec: Spec, axes: tuple[str, ...], grid: Grid) -> Spec | None:
+    """`spec` with only its splits along other axes."""
+    parents, names = (
+        {grid.parents[grid.names.index(a)] if a in grid.names else a for a in axes},
+        (spec.mesh or grid.mesh).dim_names,
+    )
+    entries = [
+        tuple(a for a in (() if entry is ANY else entry) if (a if isinstance(a, str) else names[a]) not in parents)
+        for entry in spec.entries
+    ]
+    rest = None if spec.rest is None else ANY
+    return replace(spec, entries=tuple(entry or ANY for entry in entries), rest=rest) if any(entries) else None
+
+
+def _planned_with(planned: Planned, identity: Hashable, spec: Spec | None) -> Planned:
+    def kept(annotation: Annotation | None) -> Annotation | None:
+        if annotation is None or _identity(annotation) != identity:
+            return annotation
+        return Annotation(spec, annotation.role, annotation.line, annotation.name) if spec else None
+
+    block = copy_block(planned.pipelined.block if planned.pipelined else planned.traced.block)
+    for op in block.walk():
+        if op.name == ANNOTATION:  # with this spec and role it demands nothing, not even that a sum be finished
+            op.params = {
+                "annotation": kept(op.params["annotation"]) or Annotation(Spec((), ANY), Role.RESULT, planned.line)
+            }
+    leaves = [replace(leaf, annotation=kept(leaf.annotation)) for leaf in planned.boundary.leaves]
+    boundary = replace(planned.boundary, leaves=leaves, outputs=list(map(kept, planned.boundary.outputs)))
+    return replace(planned, boundary=boundary, completion=complete(block, boundary, planned.completion.grid, Rules()))
+
+
+def _reshards(summary: Summary) -> list[tuple[Move, list[figures.Collective]]]:
+    """The costliest sorts of reshard, each with one example. Two sorts of all-gather are meant, and are left out:
+    of a weight, as in FSDP, and of what a reduce-scatter left, as in sequence parallelism."""
+    moves = [(c._step, c) for c in summary.collectives if isinstance(c._step, Move)]
+    scattered = {
+        (m.target.layout, m.target.value.shape) for m, c in moves if (c.kind, c.phase) == (REDUCE_SCATTER, "forward")
+    }
+    alike: dict[Hashable, tuple[Move, list[figures.Collective]]] = {}
+    for move, c in moves:
+        value = move.source.value
+        is_meant = c.kind == ALL_GATHER and (
+            _is_weight(summary, value) or (move.source.layout, value.shape) in scattered
+        )
+        if not is_meant and not figures.reduces(move):
+            alike.setdefault((c._line, c.kind, c.axes, c.shape, c.phase), (move, []))[1].append(c)
+    return sorted(alike.values(), key=lambda pair: -_total(pair[1]))[:_MOST_TRACED]
+
+
+def _is_weight(summary: Summary, value: Value) -> bool:
+    return summary.kinds.of(value) in (PARAMETERS, OPTIMIZER, COPIES)
+
+
+def _demanding(summary: Summary, move: Move) -> list[Annotation]:
+    """The nearest annotation inside the step on each side of `move`."""
+    writer = summary.planned.completion.reach.network.writer[move.source.value][0]
+    found: list[Annotation] = []
+    for nodes in (nearby(summary, move.reader, onwards=True), nearby(summary, writer, onwards=False)):
+        found += [node.said[0][0] for node in nodes if len(node.said) == 1 and node.kind is not Kind.ARGUMENT][:1]
+    return list({_identity(annotation): annotation for annotation in found}.values())
+
+
+def _clashing(summary: Summary, move: Move) -> list[Annotation]:
+    """Two weights' specs, if `move` undoes the split of one for a matmul that runs on the other's."""
+    axis, options = move.step.axes[0], summary.planned.completion.choices.options
+    split = move.source.layout[axis]
+    lost = summary.origins.chain(move.source.value, split.dim, axis) if isinstance(split, Split) else None
+    for node in nearby(summary, move.reader, onwards=True) if lost else ():
+        choice = options[node].choices[axis]
+        won = (
+            summary.origins.at_factor(node, choice[0], axis) if node.rule.flops and isinstance(choice, tuple) else None
+        )
+        if won and lost and won.annotation is not lost.annotation:
+            on_weights = all(_is_weight(summary, chain.start[0]) for chain in (won, lost))
+            return [lost.annotation, won.annotation] if on_weights else []
+    return []
+
+
+def nearby(summary: Summary, start: Node, onwards: bool) -> list[Node]:
+    """Nearest first, up to the next matmuls and annotations: a reshard may sit anywhere among the ops between."""
+    network, found = summary.planned.completion.reach.network, [start]
+    for node in found:
+        if not (node.rule.flops or node.said or node.kind is Kind.ARGUMENT) and len(found) < _MOST_NEARBY:
+            if onwards:
+                nodes = [reader for value in node.writes for reader, _ in network.readers.get(value, ())]
+            else:
+                nodes = [network.writer[value][0] for value in node.reads if value.shape and value in network.writer]
+            found += [other for other in dict.fromkeys(nodes) if other not in found]
+    return found

@@ -1,0 +1,89 @@
+"""Tells parameters, optimizer state, gradients and activations apart, from the data flow alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from meshpar.graph.ir import Value
+from meshpar.planned import Planned
+from meshpar.planner.network import Kind, Node
+
+PARAMETERS, OPTIMIZER, GRADIENTS, ACTIVATIONS = "parameters", "optimizer state", "gradients", "activations"
+COPIES, OTHER = "weight copies", "other arguments"
+KINDS = (PARAMETERS, OPTIMIZER, GRADIENTS, ACTIVATIONS, COPIES, OTHER)
+
+
+def _closure(start: Iterable[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:
+    found = set(start)
+    pending = list(found)
+    while pending:
+        for value in neighbours(pending.pop()):
+            if value not in found:
+                found.add(value)
+                pending.append(value)
+    return found
+
+
+def _is_model_work(node: Node) -> bool:
+    """A matmul or convolution, or an embedding's gradient. An optimizer's own matmuls do not count."""
+    if node.kind is not Kind.OP or node.op is None:
+        return False
+    phase = node.op.site.phase
+    return phase != "update" if node.rule.flops else phase == "backward" and node.op.name == "scatter-add"
+
+
+class Kinds:
+    """State that the model reads is parameters, and the rest of the state is the optimizer's. Of the other values,
+    those that the model's work needs are activations, or weight copies if they are made of parameters alone; those
+    that only the update needs are gradients."""
+
+    def __init__(self, planned: Planned) -> None:
+        self._network = network = planned.completion.reach.network
+        self.trains = any(node.op and node.op.site.phase == "backward" for node in network.nodes)
+        work = list(filter(_is_model_work, network.nodes))
+        self._needed = _closure(
+            (v for node in work for v in node.reads[-1 if not node.rule.flops else 0 :]), self._before
+        )
+        self._of = self._arguments(planned)
+        data = [value for value, kind in self._of.items() if kind == OTHER]
+        self._from_data = _closure([*data, *(value for node in work for value in node.writes)], self._after)
+        self._from_weights = _closure((v for v, kind in self._of.items() if kind == PARAMETERS), self._after)
+        self._of |= {node.reads[0]: self._of[node.writes[0]] for node in network.arguments if node.reads}
+
+    def _before(self, value: Value) -> list[Value]:
+        writer = self._network.writer.get(value)
+        return writer[0].reads if writer and writer[0].kind is not Kind.ARGUMENT else []
+
+    def _after(self, value: Value) -> list[Value]:
+        readers = self._network.readers.get(value, ())
+        return [written for node, _ in readers if node.kind is not Kind.ARGUMENT for written in node.writes]
+
+    def _arguments(self, planned: Planned) -> dict[Value, str]:
+        network, found, start = self._network, {}, 0
+        in_backward = (v for n in network.nodes if n.op and n.op.site.phase == "backward" for v in n.reads)
+        read = self._needed | _closure(in_backward, self._before)
+        for tree in planned.call.structure.children():
+            nodes = network.arguments[start : start + tree.num_leaves]
+            start += tree.num_leaves
+            # Weights that the step does not return are told from a batch by their unequal leading dimensions.
+            is_frozen = len({node.writes[0].shape[0] for node in nodes if node.writes[0].shape}) > 1
+            for node in nodes:
+                if node.reads:
+                    found[node.writes[0]] = PARAMETERS if node.writes[0] in read or not self.trains else OPTIMIZER
+                else:
+                    found[node.writes[0]] = PARAMETERS if is_frozen else OTHER
+        return found
+
+    def of_argument(self, value: Value) -> str:
+        return self._of[value]
+
+    def of(self, value: Value) -> str:
+        """Of what the step makes, which includes an argument in another layout."""
+        writer = self._network.writer.get(value)
+        if value in self._of and writer and writer[0].kind is not Kind.ARGUMENT:
+            return self._of[value]
+        if value not in self._from_data and value in self._from_weights:
+            return COPIES
+        if self._of.get(value) == OPTIMIZER:
+            return OPTIMIZER
+        return GRADIENTS if self.trains and value.shape and value not in self._needed else ACTIVATIONS

@@ -1,0 +1,83 @@
+"""The user's source, with what each line makes and sends."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from meshpar.graph.ir import Value
+from meshpar.layout.dist_attr import attr_of_layout
+from meshpar.planner.program import Copy, Run
+from meshpar.report import figures
+from meshpar.report.summary import Summary
+from meshpar.report.units import type_text
+from meshpar.source import Line
+
+_MOST_LAYOUTS, _LONGEST_GAP, _FARTHEST_HEADER, _LONGEST_LINE = 2, 3, 40, 240
+_HEADER = re.compile(r"\s*(def|class) ")
+
+
+class Row(NamedTuple):
+    number: int
+    text: str
+    layouts: list[tuple[str, str]]
+    """The type and layout of what the line hands to other lines."""
+    groups: list[figures.Group]
+
+
+def code_at(line: Line) -> str:
+    """Empty if the source is gone."""
+    return linecache.getline(*line).rstrip().expandtabs(4)[:_LONGEST_LINE]
+
+
+def listing(summary: Summary) -> dict[str, list[Row]]:
+    """By file: the lines that the step runs, the `def` above each, and short gaps between them."""
+    layouts, groups = _layouts(summary), defaultdict(list)
+    for group in summary.groups:
+        groups[group.line].append(group)
+    numbers: dict[str, set[int]] = {}
+    for line in (*layouts, *groups):
+        if line.number:
+            numbers.setdefault(line.file, set()).update((line.number, _header(line)))
+    found = {}
+    for file, used in numbers.items():
+        ordered = sorted(used)
+        used.update(n for a, b in itertools.pairwise(ordered) if b - a <= _LONGEST_GAP + 1 for n in range(a, b))
+        lines = [Line(file, number) for number in sorted(used)]
+        rows = (Row(line.number, code_at(line), layouts.get(line, []), groups.get(line, [])) for line in lines)
+        found[file] = [row for row in rows if row.text or row.layouts or row.groups]
+    return found
+
+
+def _header(line: Line) -> int:
+    above = range(line.number, max(line.number - _FARTHEST_HEADER, 0), -1)
+    return next((n for n in above if _HEADER.match(code_at(Line(line.file, n)))), line.number)
+
+
+def _layouts(summary: Summary) -> dict[Line, list[tuple[str, str]]]:
+    """Of the forward pass and the update; a gradient lies as its tensor does."""
+    fallback, network = summary.planned.line, summary.planned.completion.reach.network
+    made: dict[Line, dict[tuple[object, ...], Copy]] = {}
+
+    def leaves(value: Value, line: Line) -> bool:
+        ops = [node.op for node, _ in network.readers.get(value, ())]
+        return any(op is None or op.regions or figures.line_of(op.site, fallback) != line for op in ops)
+
+    for step in summary.program.walk():
+        if isinstance(step, Run) and not step.regions and step.op.site.phase != "backward":
+            line = figures.line_of(step.op.site, fallback)
+            known = made.setdefault(line, {})
+            for copy in step.results:
+                key = (copy.value.shape, copy.value.dtype, copy.layout)
+                if key not in known and copy.value.shape and leaves(copy.value, line):
+                    known[key] = copy
+    found = {}
+    for line, copies in made.items():
+        largest = sorted(copies.values(), key=lambda copy: -copy.value.nbytes)[:_MOST_LAYOUTS]
+        found[line] = [
+            (type_text(c.value), str(attr_of_layout(c.layout, len(c.value.shape), summary.grid))) for c in largest
+        ]
+    return found

@@ -1,0 +1,212 @@
+"""The plan as HTML: the verdict first, and the rest folded away."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from meshpar.graph.site import NOWHERE
+from meshpar.layout import dist_attr
+from meshpar.pictures.course import Stretch, course_picture
+from meshpar.pictures.markup import Markup, fragment, key, page, tag
+from meshpar.pictures.ranks import counted, mesh_text
+from meshpar.pipeline import schedule, table
+from meshpar.planner.program import Run
+from meshpar.report import figures, kinds, listing, tree
+from meshpar.report.advice import Advice
+from meshpar.report.summary import Summary
+from meshpar.report.units import in_bytes, in_flops, in_runs, type_text
+from meshpar.source import short_name
+
+_KIND_COLOURS = dict(zip(kinds.KINDS, ("purple", "green", "orange", "blue", "pink", "grey")))
+_PHASE_COLOURS = {"forward": "blue", "backward": "orange", "update": "green"}
+_HOW_COLOURS = {tree.ANNOTATED: "purple", tree.SPREAD: "green"}
+_COSTLIEST, _MOST_GROUPS, _MOST_BRANCHES, _MOST_LINES, _MOST_OPEN, _SMALL = 5, 200, 1500, 1500, 24, 4
+_PICTURE_BYTES = 400_000
+"""For the tiles of all the tensors together."""
+_TIMES = "\N{MULTIPLICATION SIGN}"
+
+
+def _title(summary: Summary) -> str:
+    mesh = summary.grid.mesh
+    return f"{summary.name} on {mesh_text(mesh.dim_names, mesh.shape)}"
+
+
+def document(summary: Summary, advice: list[Advice]) -> str:
+    return page(_title(summary), report(summary, advice))
+
+
+def report(summary: Summary, advice: list[Advice]) -> Markup:
+    groups = summary.groups
+    mean = "; sending and work are means over the pipeline's ranks" * bool(summary.grid.stages)
+    return fragment(
+        tag("h2", _title(summary)),
+        tag("div.dim", f"{counted(summary.grid.mesh.size, 'device')}. Figures are for one device and step{mean}."),
+        tag("div.cards", _sent_card(summary), _memory_card(summary), _work_card(summary)),
+        [tag("h3", "Advice"), map(_advice, advice)] if advice else None,
+        [tag("h3", "Costliest collectives"), _collectives(groups[:_COSTLIEST], summary)] if groups else None,
+        tag("div.folds", _folds(summary)),
+    )
+
+
+def _folds(summary: Summary) -> Iterator[Markup]:
+    def fold(title: str, note: str, *content: Any) -> Markup:
+        return tag("details.fold", tag("summary", tag("b", title), tag("span.dim", f" · {note}")), content)
+
+    branches, groups = tree.branches(summary), summary.groups
+    leaves = [(count, leaf.tensor) for branch in branches for _, count, leaf in branch.leaves() if leaf.tensor]
+    annotated = sum(count for count, tensor in leaves if tensor.how == tree.ANNOTATED)
+    note = f"{counted(sum(count for count, _ in leaves), 'tensor')}, {annotated:,} annotated"
+    yield fold("Arguments", note, _Tree().drawn(branches))
+    yield fold("Source", "each line's layouts and collectives", _source(summary))
+    if summary.memory.course:
+        yield fold("Memory", "over the course of the step", _course(summary))
+    if pipelined := summary.planned.pipelined:
+        note = f"its schedule, with a bubble of {table.bubble(pipelined.schedule.ticks):.1%}"
+        yield fold("Pipeline", note, schedule.picture(pipelined.schedule))
+    if len(groups) > _COSTLIEST:
+        rest = groups[_COSTLIEST:]
+        note = f"{len(rest):,} more, {in_bytes(sum(group.bytes_sent for group in rest))}"
+        yield fold(
+            "Other collectives", note, _collectives(rest[:_MOST_GROUPS], summary), _more(len(rest) - _MOST_GROUPS)
+        )
+
+
+def _more(count: int) -> Markup | None:
+    return tag("div.dim", f"… and {count:,} more") if count > 0 else None
+
+
+def _card(name: str, title: str, figure: str, note: str, parts: Sequence[tuple[str, float, str]]) -> Markup:
+    """Each of `parts` is a colour, an amount and a label."""
+    total = sum(amount for _, amount, _ in parts)
+    bar = [tag(f"i.{colour}", style=f"flex:{100 * amount / total:.2f}") for colour, amount, _ in parts if amount]
+    return tag(
+        name,
+        tag("div.dim", title),
+        tag("div", tag("span.big", figure), tag("span.dim", note)),
+        tag("div.bar", bar or tag("i.idle", style="flex:1")),
+        tag("div.legend", (key(colour, label) for colour, _, label in parts)),
+    )
+
+
+def _sent_card(summary: Summary) -> Markup:
+    sent = {phase: sum(g.bytes_sent for g in summary.groups if g.phase == phase) for phase in _PHASE_COLOURS}
+    parts = [(_PHASE_COLOURS[phase], amount, f"{phase} {in_bytes(amount)}") for phase, amount in sent.items() if amount]
+    return _card("div.card", "Sent", in_bytes(summary.bytes_sent), f"in {counted(summary.runs, 'collective')}", parts)
+
+
+def _memory_card(summary: Summary) -> Markup:
+    parts = [(_KIND_COLOURS[kind], size, f"{kind} {in_bytes(size)}") for kind, size in summary.memory.by_kind.items()]
+    site = figures.site_of(summary.memory.fullest) if summary.memory.fullest else NOWHERE
+    where = f"{site.phase}, at {site.line}" if site.line.number else ""
+    return _card("div.card.wide", "Peak memory, estimated", in_bytes(summary.memory.peak), where, parts)
+
+
+def _work_card(summary: Summary) -> Markup:
+    repeated, useful = summary.repeated_flops, summary.flops - summary.repeated_flops
+    parts = [("grey", useful, f"useful {in_flops(useful)}"), ("pink", repeated, f"repeated {in_flops(repeated)}")]
+    parts = [part for part in parts if part[1]]
+    return _card("div.card", "Repeated work", f"{repeated / (summary.flops or 1):.0%}", "of matmuls", parts)
+
+
+def _advice(item: Advice) -> Markup:
+    place = tag("div", tag("code.dim", f"{item.line}  "), tag("code", listing.code_at(item.line).strip()))
+    return tag("div.advice.orange", tag("b", f"{item.title}. "), item.text, place)
+
+
+def _collectives(groups: list[figures.Group], summary: Summary) -> Markup:
+    def row(group: figures.Group) -> Markup:
+        share, colour = group.bytes_sent / summary.bytes_sent, _PHASE_COLOURS[group.phase]
+        bar = tag(f"i.{colour}", style=f"flex:{share:.3f}"), tag("i.idle", style=f"flex:{1 - share:.3f}")
+        code = listing.code_at(group.line).strip()
+        return tag(
+            "tr",
+            tag("td.number", tag("b", in_bytes(group.bytes_sent))),
+            tag("td", tag("span.bar", bar, title=f"{share:.0%} of all that is sent")),
+            tag("td", group.kind),
+            tag("td", tag("code", "*".join(group.axes))),
+            tag("td", tag(f"span.pill.{colour}", group.phase)),
+            tag("td.number", in_runs(group.runs)),
+            tag("td", tag("code.dim", str(group.line), title=group.line.file)),
+            tag("td.clip", tag("code", code), title=code),
+        )
+
+    titles = ["sent", "share", "kind", "axes", "phase", "count", "line", ""]
+    head = tag("tr", (tag("th.number" if title in ("sent", "count") else "th", title) for title in titles))
+    return tag("div.scroll", tag("table.rows", head, map(row, groups)))
+
+
+class _Tree:
+    """Keeps count of what it has drawn, so that a tree in which nothing folds still gives a small page."""
+
+    def __init__(self) -> None:
+        self._rows, self._picture_bytes = 0, 0
+
+    def drawn(self, branches: list[tree.Branch]) -> Markup:
+        head = tag("div.head", map(tag, ["span"] * 3, ["path", "shape", "layout"]), tag("span.number", "per device"))
+        # The first argument starts open, and small ones; the optimizer's state would only repeat it.
+        sizes = [sum(1 for _ in branch.leaves()) for branch in branches]
+        rows = [
+            self._branch(b, i == 0 or sizes[i] <= _SMALL) for i, b in enumerate(branches) if self._rows < _MOST_BRANCHES
+        ]
+        note = "A layout names the mesh axes that split each dimension; - is whole. Open a tensor to see its tiles."
+        return tag("div.scroll", tag("div.tree", head, rows, _more(len(branches) - len(rows)), tag("p.note", note)))
+
+    def _branch(self, branch: tree.Branch, is_open: bool) -> Markup:
+        self._rows += 1
+        count = tag("span.pill.grey", f"{_TIMES}{branch.count}") if branch.count > 1 else None
+        name = tag("span", tag("code", branch.name), " ", count, title=branch.name)
+        size = tag("span.number.dim", in_bytes(branch.nbytes * branch.count))
+        if branch.tensor is None:
+            is_open = is_open and len(branch.children) <= _MOST_OPEN
+            shown = [self._branch(child, is_open) for child in branch.children if self._rows < _MOST_BRANCHES]
+            line = tag("summary", name, tag("span"), tag("span"), size)
+            return tag("details", line, shown, _more(len(branch.children) - len(shown)), open="" if is_open else None)
+        path, view, how = branch.tensor
+        said = tag(f"span.pill.{_HOW_COLOURS[how]}", how) if how in _HOW_COLOURS else tag("span.dim", how)
+        texts = [tag("code", text, title=text) for text in (type_text(view), str(view.dist_attr))]
+        line = tag("summary.given" if how == tree.ANNOTATED else "summary", name, texts, size, tag("span", said))
+        if self._picture_bytes > _PICTURE_BYTES:
+            return tag("details", line, tag("figure.dim", f"plan.tensors[{path!r}] shows its tiles."))
+        picture = dist_attr.picture(view.dist_attr, path, view.shape)
+        self._picture_bytes += len(picture)
+        return tag("details", line, picture)
+
+
+def _source(summary: Summary) -> Markup:
+    lines: list[Markup] = []
+    for file, rows in listing.listing(summary).items():
+        lines.append(tag("tr", tag("th", tag("h3", short_name(file), title=file), colspan=3)))
+        for before, row in zip([None, *rows], rows):
+            if before and before.number + 1 < row.number:
+                lines.append(tag("tr.gap", tag("td"), tag("td"), tag("td")))
+            lines.append(_source_row(row))
+    return tag("div.scroll", tag("table.source", lines[:_MOST_LINES]), _more(len(lines) - _MOST_LINES))
+
+
+def _source_row(row: listing.Row) -> Markup:
+    notes = [tag("div", tag("code.dim", f"{shape} "), tag("code", layout)) for shape, layout in row.layouts]
+    notes += [
+        tag(
+            "div",
+            key(_PHASE_COLOURS[group.phase], tag("b", in_bytes(group.bytes_sent))),
+            f" in {in_runs(group.runs)} {group.kind}{'s' * (group.runs != 1)} over {'*'.join(group.axes)}",
+            tag("span.dim", f", {group.phase}"),
+        )
+        for group in sorted(row.groups, key=lambda group: list(_PHASE_COLOURS).index(group.phase))
+    ]
+    cells = tag("td.number", tag("code.dim", row.number)), tag("td.clip", tag("code", row.text)), tag("td", notes)
+    return tag("tr.sends" if row.groups else "tr", cells)
+
+
+def _course(summary: Summary) -> Markup:
+    memory, stretches, phase = summary.memory, [], "forward"
+    for step, held in zip(summary.program.steps, memory.course):
+        inside = [inner for region in step.regions for inner in region.walk()] if isinstance(step, Run) else []
+        phases = {figures.site_of(inner).phase for inner in inside or [step] if isinstance(inner, Run)}
+        # A move is drawn in the phase of the ops around it.
+        phase = "forward and backward" if {"forward", "backward"} <= phases else min(phases, default=phase)
+        stretches.append(Stretch(1 + len(inside), memory.arguments + held, phase))
+    legend = key("grey", f"arguments {in_bytes(memory.arguments)}"), key("blue", "what the step makes")
+    note = tag("span.dim", "ops in order; a loop is drawn once, at its fullest")
+    return tag("figure", course_picture(stretches, memory.arguments, in_bytes), tag("div.legend", legend, note))

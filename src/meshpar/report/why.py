@@ -1,0 +1,175 @@
+"""`Plan.why`: how a tensor came by its layout."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from meshpar.annotate.primitive import Annotation
+from meshpar.graph.ir import Value
+from meshpar.layout.layout import Split
+from meshpar.pictures.markup import printable
+from meshpar.planner.demands import demand_of
+from meshpar.planner.network import Kind, Node
+from meshpar.planner.program import Copy, Move
+from meshpar.report import figures, views
+from meshpar.report.meetings import Claim, Meeting, meetings
+from meshpar.report.origins import Chain, described, is_op
+from meshpar.report.summary import Summary
+from meshpar.report.units import in_bytes, type_text
+
+_MOST_HOPS, _MOST_MEETINGS, _MOST_MOVES, _MOST_RELATIVES = 4, 2, 3, 64
+
+
+class Explanation(str):
+    """Text that shows as it reads, at a prompt or in a notebook."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def why(summary: Summary, key: str) -> Explanation:
+    tensors = summary.tensors
+    name = tensors.key(key)
+    copy, annotation = views.named_copies(summary.planned)[name]
+    story = _Story(summary, copy, annotation)
+    lines = [f"{name}, {type_text(copy.value)}, lies as {tensors[name].dist_attr}."]
+    lines += [f"  {line}" for line in (*story.axes(), *story.meetings(), *story.moves())]
+    return Explanation("\n".join(map(printable, lines)))
+
+
+def _at(annotation: Annotation) -> str:
+    return f"{described(annotation)} at {annotation.line}"
+
+
+class _Story:
+    def __init__(self, summary: Summary, copy: Copy, annotation: Annotation | None) -> None:
+        self._summary, self._grid, self._origins = summary, summary.grid, summary.origins
+        self._completion, self._network = summary.planned.completion, summary.planned.completion.reach.network
+        self._value, self._layout, self._annotation = copy.value, copy.layout, annotation
+        self._writer = self._network.writer[copy.value][0]
+        self._relatives = self._find_relatives()
+
+    def _find_relatives(self) -> list[Value]:
+        """The tensor and what is made of it alone, such as a cast, or a layer's row of it in a scan."""
+        found = [self._value]
+        for value in found:
+            for node, _ in self._network.readers.get(value, ()):
+                alone = node.kind is Kind.PORT or all(read is value or not read.shape for read in node.reads)
+                if alone and node.kind is not Kind.ARGUMENT and len(found) < _MOST_RELATIVES:
+                    found += [written for written in node.writes if written not in found]
+        return found
+
+    def axes(self) -> Iterator[str]:
+        grid = self._grid
+        for name in grid.spans:
+            pieces = grid.named(name)
+            told = [list(self._axis(axis)) for axis in pieces]
+            is_one_story = len({tuple(lines) for lines in told}) == 1
+            for axis, (first, *rest) in zip(pieces, told[:1] if is_one_story else told):
+                yield f"{name if is_one_story else grid.names[axis]!r} {first}"
+                yield from (f"    {line}" for line in rest)
+
+    def _axis(self, axis: int) -> Iterator[str]:
+        placement = self._layout[axis]
+        if isinstance(placement, str):
+            site = self._completion.choices.maker(self._value, axis)
+            yield f"holds the terms of a {placement} that began at {figures.line_of(site, self._summary.planned.line)}."
+        elif not isinstance(placement, Split):
+            yield from self._why_whole(axis)
+        else:
+            chain = self._origins.chain(self._value, placement.dim, axis)
+            if chain and not chain.through:
+                yield f"splits dim {placement.dim}, as annotated: {_given(chain.annotation)}."
+            elif (spread := self._spread(axis)) and not (chain and axis in self._grid.stages):
+                yield f"splits dim {placement.dim}, {spread}."
+            elif chain:
+                yield f"splits dim {placement.dim}, which follows dim {chain.start[1]} of {_at(chain.annotation)}"
+                yield from self._hops(chain)
+            else:
+                yield f"splits dim {placement.dim}, to match the ops that use it."
+
+    def _spread(self, axis: int) -> str | None:
+        own, line = self._writer.leaf, self._summary.planned.line
+        if own and any(self._grid.parents[axis] in spread.axes for spread in own.spreads):
+            if axis in self._grid.stages:
+                return f"since the ranks of the pipeline at {line} share its storage"
+            return f"for the Spread({self._grid.parents[axis]!r}) in the specs at {line}"
+        origin = self._completion.reach.spreading.origin.get((self._value, axis))
+        return f"to match {origin.leaf.path}, which is spread at {line}" if origin and origin.leaf else None
+
+    def _why_whole(self, axis: int) -> Iterator[str]:
+        value, leaf = self._value, self._writer.leaf
+        chains = [(dim, chain) for dim in range(len(value.shape)) if (chain := self._origins.chain(value, dim, axis))]
+        spreads = [spread for spread in (leaf.spreads if leaf else ()) if self._grid.parents[axis] in spread.axes]
+        if not value.shape:
+            yield "does not split it: it is a scalar."
+        elif spreads and all(value.nbytes < spread.min_bytes for spread in spreads):
+            yield "does not split it: it is under the Spread's min_bytes."
+        elif spreads:
+            yield "does not split it: the axis divides no dimension that is left to spread it on."
+        elif not chains:
+            yield "does not split it: no annotation brings this axis to any of its dimensions."
+        else:
+            (dim, chain), own = chains[0], self._annotation
+            yield f"does not split it, though it reaches dim {dim} from {_at(chain.annotation)}:"
+            if own and dim not in demand_of(own, value, self._grid).open_dims:
+                yield f"{_given(own)} rules that out."
+            elif value.shape[dim] % self._grid.sizes[axis]:
+                yield f"its size, {self._grid.sizes[axis]}, does not divide {value.shape[dim]}."
+            else:
+                yield "this layout is cheaper for the step."
+
+    def _hops(self, chain: Chain) -> list[str]:
+        """A line of text for each line of code on the way."""
+        by_line: dict[str, list[str]] = {}
+        for node in filter(is_op, chain.through):
+            if node.op is not None:
+                line = figures.line_of(node.op.site, self._summary.planned.line)
+                by_line.setdefault(str(line), []).append(node.op.name)
+        hops = []
+        for line_text, names in by_line.items():
+            ops = list(dict.fromkeys(names))
+            hops.append(f"through {', '.join(ops if len(ops) < 4 else [ops[0], '...', ops[-1]])} at {line_text}")
+        left_out = [f"... {len(hops) - _MOST_HOPS + 1} more lines ..."]
+        return hops if len(hops) <= _MOST_HOPS else [*hops[: _MOST_HOPS - 2], *left_out, hops[-1]]
+
+    def meetings(self) -> Iterator[str]:
+        readers = [node for value in self._relatives for node, _ in self._network.readers.get(value, ())]
+        makers = [self._network.writer[v][0] for v in self._writer.reads if self._writer.kind is Kind.OP]
+        # An op that computes with the tensor tells more than one that only hands it on.
+        nodes = sorted(dict.fromkeys([*readers, *makers, self._writer]), key=lambda node: not node.rule.flops)
+        told: dict[frozenset[int], Meeting] = {}
+        for node in nodes:
+            if len(told) < _MOST_MEETINGS:
+                for meeting in filter(self._concerns, meetings(node, self._completion, self._origins)):
+                    told.setdefault(frozenset((meeting.winner.axis, meeting.loser.axis)), meeting)
+        for meeting in list(told.values())[:_MOST_MEETINGS]:
+            node, winner, loser, sent, otherwise = meeting
+            yield f"Two annotations met at {self._place(node)}:"
+            yield f"    {self._claim(winner)} held;"
+            yield f"    {self._claim(loser)} gave way."
+            other = in_bytes(otherwise) + ", but is no better for the step as a whole" * (otherwise < sent)
+            yield f"    This sends {in_bytes(sent)} there. The other choice would send {other}."
+
+    def _concerns(self, meeting: Meeting) -> bool:
+        mine = [*self._relatives, *self._writer.reads]
+        factors = {f for value, dims in meeting.node.tensors() if value in mine for dim in dims for f in dim}
+        return not factors.isdisjoint((meeting.winner.factor, meeting.loser.factor))
+
+    def _claim(self, claim: Claim) -> str:
+        return f"{self._grid.names[claim.axis]!r} from {_at(claim.chain.annotation)}"
+
+    def _place(self, node: Node) -> str:
+        if node.op is None:
+            return "its storage"
+        return f"{node.op.name}, {figures.line_of(node.op.site, self._summary.planned.line)}"
+
+    def moves(self) -> Iterator[str]:
+        mine = {*self._relatives, *self._writer.reads}
+        own = [c for c in self._summary.collectives if isinstance(c._step, Move) and c._step.source.value in mine]
+        for row in figures.grouped(own)[:_MOST_MOVES]:
+            yield f"It takes {row.title} in the {row.phase} phase at {row.line}: {in_bytes(row.bytes_sent)}."
+
+
+def _given(annotation: Annotation) -> str:
+    return f"{annotation.spec} in {annotation.role.value} at {annotation.line}"
