@@ -96,13 +96,14 @@ def measure(name: str, target: str, with_plain: bool) -> None:
     ours = figures_of(compiled, target)
     if case.pipeline:  # the text has every stage's branch, each counted for every tick
         ours = ours._replace(sent=plan.bytes_sent, launches=math.nan)
-    line = f"{name:<20} {ours.sent / 1e9:6.1f} GB sent {ours.launches:5.0f} launches {ours.memory / 1e9:5.1f} GB held"
+    known = zip((ours.sent / 1e9, ours.launches, ours.memory / 1e9), ("GB sent", "launches", "GB held"))
+    line = f"{name:<20} " + ", ".join(f"{amount:.4g} {what}" for amount, what in known if not math.isnan(amount))
     line += f"; predicted memory {plan.peak_memory / ours.memory:.2f}, planned in {seconds:.1f} s"
     print(
         line + (f", {asynchronous_share(compiled.as_text()):.0%} asynchronous" if target == "h100" else ""), flush=True
     )
     for label, expert in (("an expert's constraints", True), ("the same annotations", False)):
-        if with_plain and case.pipeline is None and not case.shape.experts:
+        if (expert or target == "h100") and with_plain and case.pipeline is None and not case.shape.experts:
             theirs = plain_figures(case, mesh.to_jax(), args, target, expert)
             ratios = ", ".join(f"{what} {a / b:.2f}" for what, a, b in zip(Figures._fields, ours, theirs) if a == a)
             print(f"    over jax.jit with {label}: {ratios}", flush=True)

@@ -10,12 +10,14 @@ from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, WHILE, Block, O
 from meshpar.graph.ports import OUTSIDE, End, ports
 from meshpar.graph.repeats import as_repeat
 from meshpar.graph.shifts import as_slices, fuse_shifts
+from meshpar.graph.sinking import sink_broadcasts
 
 # One copy of these would tie together dimensions that only happen to have the same size.
 _NEVER_SHARED = {"broadcast_in_dim", "iota", ANNOTATION}
 
 
 def simplify(block: Block) -> None:
+    sink_broadcasts(block)
     _rewrite(block)
     prune(block)
 

@@ -1,6 +1,6 @@
 """What each device runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -26,17 +26,19 @@ def run_program(program: Program, args: Sequence[Any], device: Device) -> list[A
     for step in program.steps:
         if isinstance(step, Move):
             with at_site(step.site):
-                env[step.target] = _move(step, read, device)
+                x = read(step.source) if step.after is None else _held_back(read(step.source), read(step.after))
+                env[step.target] = _move(step, x, device)
         else:
             with at_site(step.op.site):
                 env.update(zip(step.results, run_op(step, list(map(read, step.operands)), device), strict=True))
+            for result in filter(program.deadlines.__contains__, step.results):
+                tied = [result, *program.deadlines[result]]
+                env.update(zip(tied, lax.optimization_barrier(list(map(read, tied)))))
     return list(map(read, program.results))
 
 
-def _move(move: Move, read: Callable[[Copy], Any], device: Device) -> Any:
-    x, step = read(move.source), move.step
-    if move.after is not None:
-        x = _held_back(x, read(move.after))
+def _move(move: Move, x: Any, device: Device) -> Any:
+    step = move.step
     if step.kind == DEFER and move.source.value.fill == 0 and step.layout[step.axes[0]] == "sum":
         return x
     return take_step(device, x, move.source.layout, step)
@@ -44,9 +46,9 @@ def _move(move: Move, read: Callable[[Copy], Any], device: Device) -> Any:
 
 def _held_back(x: Any, until: Any) -> Any:
     x, until = lax.optimization_barrier((x, until))
-    if not until.size or not jnp.issubdtype(x.dtype, jnp.floating) or not jnp.issubdtype(until.dtype, jnp.floating):
+    if not until.size or not all(jnp.issubdtype(y.dtype, jnp.floating) for y in (x, until)):
         return x
-    # Always true. Some back ends drop the barrier before they merge equal ops, but none drops a dependence on data.
+    # Always true. Some back ends drop the barrier before they merge equal ops, but none drops a use of data.
     return jnp.where(jnp.isnan(until.ravel()[0]).astype(jnp.int32) < 2, x, 0)
 
 

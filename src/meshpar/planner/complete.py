@@ -11,7 +11,8 @@ from meshpar.layout.layout import piece_count
 from meshpar.layout.traffic import ALL_GATHER
 from meshpar.planner.choices import Choices
 from meshpar.planner.costs import Costs, inner_layout
-from meshpar.planner.memory import local_bytes, profile
+from meshpar.planner.deadlines import set_deadlines
+from meshpar.planner.memory import local_bytes, most_held
 from meshpar.planner.network import Boundary, Kind, Network, Node
 from meshpar.planner.options import Menu
 from meshpar.planner.program import Move, Program, build_program
@@ -49,6 +50,7 @@ def complete(block: Block, boundary: Boundary, grid: Grid, rules: Rules, bounds:
     program = build_program(block, choices, set())
     if regathered := _worth_gathering_again(program, weights, grid):
         program = build_program(block, choices, regathered)
+        set_deadlines(program, grid.sizes)
     return Completion(grid, program, reach, menus, choices, within_bounds)
 
 
@@ -111,6 +113,12 @@ def _worth_gathering_again(program: Program, weights: dict[Value, bool | None], 
     }
     if not gathered:
         return set()
-    peak = max(profile(program, grid.sizes, lambda _: 0)) + sum(local_bytes(p, grid.sizes) for p in program.params)
-    too_large = sum(gathered.values()) > KEPT_SHARE * peak
-    return {value for value in gathered if (too_large if weights[value] is None else weights[value])}
+    peak = most_held(program, grid.sizes) + sum(local_bytes(p, grid.sizes) for p in program.params)
+    room, found = KEPT_SHARE * peak, set()
+    if sum(gathered.values()) > room:
+        room /= 2  # for the last ones, which the backward pass needs first
+    for value, size in reversed(gathered.items()):
+        room -= size
+        if room < 0 if weights[value] is None else weights[value]:
+            found.add(value)
+    return found

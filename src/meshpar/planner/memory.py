@@ -15,6 +15,7 @@ from meshpar.layout.layout import Sizes, piece_count
 from meshpar.planner.program import Copy, Move, Program, Run
 
 _STORED_AND_WHOLE = {"sort", "top_k", "fft", "cumsum"}
+_NEVER_REDONE = {"exp", "log", "tanh", "logistic", "erf", "pow", "sin", "cos", "random_bits"}
 
 
 def local_bytes(copy: Copy, sizes: Sizes) -> int:
@@ -52,7 +53,8 @@ def _stored(program: Program, sizes: Sizes) -> list[tuple[list[Copy], list[Copy]
             if _needs_buffers(step) or copy in results or 2 * size < held > 1024:
                 continue
             is_view = isinstance(step, Run) and step.op.name in ("reshape", "transpose", "squeeze", "shard_tensor")
-            is_cheap = len(users) == 1 or held <= 1.1 * size  # doing it again holds no more than storing it
+            is_costly = isinstance(step, Run) and step.op.name in _NEVER_REDONE
+            is_cheap = len(users) == 1 or (held <= 1.1 * size and not is_costly)  # each reader may do it again
             if is_view or (is_cheap and not any(map(_needs_buffers, users))):
                 fused[copy] = sources
         found.append((sources, [copy for copy in _writes(step) if copy not in fused]))
@@ -90,14 +92,13 @@ def holdings(
             inner, inside[i] = max(((max(h.course, default=0), h.at_peak) for h in regions), key=lambda pair: pair[0])
             if step.op.name == PIPELINE:  # its results are made of its buffers
                 inner = max(inner + loop_buffers(step) - written, 0)
-        course.append(total + inner + (written if _needs_buffers(step) else max(written - freed, 0)))
+        course.append(total + inner + written)
         total += written - freed
     peak = max(range(len(course)), key=course.__getitem__, default=0)
     live = {copy: local_bytes(copy, sizes) for copy, i in born.items() if i <= peak <= freed_at.get(copy, peak)}
     return Holdings(course, live | inside.get(peak, {}))
 
 
-def profile(
-    program: Program, sizes: Sizes, loop_buffers: Callable[[Run], int], reused: frozenset[Copy] = frozenset()
-) -> list[int]:
-    return holdings(program, sizes, loop_buffers, reused).course
+def most_held(program: Program, sizes: Sizes) -> int:
+    """Beside the parameters and a pipeline's buffers."""
+    return max(holdings(program, sizes, lambda _: 0).course, default=0)

@@ -34,7 +34,7 @@ class Move:
     reader: Node
     """The first that needs it."""
     after: Copy | None = None
-    """Held back until this exists, so that XLA cannot merge it with an earlier, equal move."""
+    """Held back until this cotangent exists, so that XLA cannot merge it with an earlier, equal move."""
 
 
 @dataclass(eq=False, slots=True)
@@ -52,6 +52,8 @@ class Program:
     params: list[Copy]
     steps: list[Move | Run]
     results: list[Copy]
+    deadlines: dict[Copy, list[Copy]] = field(default_factory=dict)
+    """Gradients that must exist before a cotangent is used. XLA would put them off, keeping all that they read."""
 
     def walk(self) -> Iterator[Move | Run]:
         for step in self.steps:
