@@ -4,9 +4,9 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
-QUICK := $(foreach name,control_flow primitives docs import processes,tests/test_$(name).py)
+QUICK := $(foreach name,control_flow docs processes,tests/test_$(name).py)
 
-.PHONY: demo test test-newest test-install fuzz lint format bench notebooks
+.PHONY: demo test test-newest test-install fuzz lint format bench bench-h100 bench-tpu notebooks
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m meshpar.demo $(ARGS)
@@ -18,8 +18,8 @@ test: lint
 test-newest:
 	$(NEWEST_PYTHON) -m venv .venv-newest
 	.venv-newest/bin/python -m pip install --disable-pip-version-check --quiet --no-compile --upgrade \
-		jax jaxlib flax pytest pytest-xdist --editable .
-	.venv-newest/bin/python -m pytest -n 2 --dist loadfile $(QUICK) $(ARGS)
+		jax jaxlib flax pytest --editable .
+	.venv-newest/bin/python -m pytest $(QUICK) $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) .ci/install
@@ -37,7 +37,22 @@ format: $(VENV)/.installed-dev
 	$(BIN)/ruff format .
 
 bench: $(VENV)/.installed
-	$(BIN)/python -m benchmarks.traffic $(ARGS)
+	$(BIN)/python -m benchmarks.traffic
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.pipeline
+
+# These compile with XLA's GPU and TPU back ends (6 GB and 1.4 GB to install) and need no such hardware.
+bench-h100: .venv-cuda12/.installed
+	benchmarks/offline $(<D)/bin/python -m benchmarks.traffic --target h100
+	benchmarks/offline $(<D)/bin/python -m benchmarks.real_size h100 $(ARGS)
+
+bench-tpu: .venv-tpu/.installed
+	benchmarks/offline $(<D)/bin/python -m benchmarks.real_size tpu $(ARGS)
+
+.venv-cuda12/.installed .venv-tpu/.installed: .venv-%/.installed: pyproject.toml
+	$(NEWEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --disable-pip-version-check --quiet 'jax[$*]' --editable .
+	touch $@
 
 notebooks: $(VENV)/.installed-dev
 	$(BIN)/jupyter-execute --inplace notebooks/*.ipynb

@@ -68,7 +68,7 @@ def test_every_collective_is_at_a_line_of_the_users(pipeline):
     plan = mp.jit(step, mesh, specs=specs, pipeline=pipeline).plan(params, jax.eval_shape(tx.init, params), x)
     inside = range(line_of(Model, "remat"), line_of(step, "return") + 1)
     assert all(c.source == f"{__file__}:{c._line.number}" for c in plan.collectives)
-    assert all(c._line.number in inside for c in plan.collectives if c.axes != ("pp",))
+    assert all(c._line.number in inside for c in plan.collectives)
     assert {c.phase for c in plan.collectives} == {"forward", "backward", "update"}
 
 

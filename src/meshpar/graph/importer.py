@@ -72,6 +72,7 @@ class _Importer:
     def __init__(self) -> None:
         self._after_backward = False
         self._in_kernel = False
+        self._latest: Site | None = None
         self.handlers: dict[str, Callable[[Any, list[Value], Site, list[Op]], list[Value]]] = {
             "scan": self._scan,
             "while": self._while,
@@ -103,7 +104,7 @@ class _Importer:
 
         for eqn in jaxpr.eqns:
             name, inputs = eqn.primitive.name, read(eqn.invars)
-            site = Site(eqn.source_info, parent, self._after_backward)
+            site = self._latest = Site(eqn.source_info, parent, self._after_backward, self._latest)
             self._after_backward |= site.phase == "backward"
             if name in _CALLS:
                 outputs = self._inline(eqn.params[_CALLS[name]], inputs, site, ops)

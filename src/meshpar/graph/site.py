@@ -16,8 +16,10 @@ Phase = Literal["forward", "backward", "update"]
 class Site:
     """JAX's source info for one equation, under that of the call around it. Lines are looked up on demand."""
 
-    def __init__(self, info: Any, parent: Site | None, after_backward: bool = False) -> None:
-        self.info, self.parent = info, parent
+    def __init__(
+        self, info: Any, parent: Site | None, after_backward: bool = False, previous: Site | None = None
+    ) -> None:
+        self.info, self.parent, self._previous = info, parent, previous
         self.labels: tuple[Any, ...] = parent.labels if parent else ()
         self._transforms: tuple[str, ...] = parent._transforms if parent else ()
         for entry in info.name_stack.stack if info else ():
@@ -50,9 +52,13 @@ class Site:
         outer = self.parent.name_stack if self.parent else None
         return outer + own if outer is not None and own is not None else own or outer
 
-    @property
+    @functools.cached_property
     def line(self) -> Line:
-        return self.origin._own_line or UNKNOWN
+        """JAX keeps no line for the forward ops of a framework's layer under `checkpoint`; they take the one before."""
+        site: Site | None = self
+        while site is not None and not (site.origin._own_line or "line" in vars(site)):
+            site = site._previous
+        return UNKNOWN if site is None else site.origin._own_line or site.line
 
     @functools.cached_property
     def _own_line(self) -> Line | None:

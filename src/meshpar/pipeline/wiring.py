@@ -158,12 +158,21 @@ class Wiring:
         return sum(slot.nbytes for pool in self._pools for slot in self.slots(pool))
 
     def _site(self, slot: Slot, entering: bool) -> Site | None:
-        """Of an op that makes, or else uses, what the slot holds."""
+        """Of an op that uses what enters in the slot, or that makes what is sent in it."""
         port = next(iter(slot.users.values()))
-        if not entering and (op := self.source(port.reads[0]).value.producer):
-            return op.site
-        value, ops = self.target(port.writes[0]).value, self.run.op.regions[port.writes[0].region].ops
-        return next((op.site for op in ops if value in op.inputs), None)
+        if entering:
+            return self._user(port)
+        while (value := self.source(port.reads[0]).value).producer is None:  # a stage only hands it on
+            region = port.reads[0].region
+            params = self.run.op.regions[region].params if region != OUTSIDE else []
+            if value not in params:
+                return None
+            port = next(other for other in self.ports if End(region, params.index(value)) in other.writes)
+        return value.producer.site
+
+    def _user(self, port: Port) -> Site | None:
+        readers = ((self.target(end).value, self.run.op.regions[end.region].ops) for end in port.writes)
+        return next((op.site for value, ops in readers for op in ops if value in op.inputs), None)
 
     def transfers(self) -> Iterator[tuple[Transfer, Site | None]]:
         axes, ranks = self.grid.stages, self.loop.schedule.ranks
