@@ -122,3 +122,15 @@ def test_zero_holds_what_its_paper_says(spread, gigabytes):
     kinds = plan._summary.memory.by_kind
     held = sum(kinds.get(kind, 0) for kind in ("parameters", "gradients", "optimizer state"))
     assert held * 7.5e9 / (80 * 4800 * 19200) <= 1.02 * gigabytes * 1e9
+
+
+def test_past_the_limits_a_step_is_refused_before_any_work():
+    with pytest.raises(mp.ShardingError, match=r"1,000,000,000,000 ranks\. Use at most 16,777,216"):
+        mp.ProcessMesh.grid(dp=10**6, tp=10**6)
+    with pytest.raises(mp.ShardingError, match="at most 1,048,576"):
+        mp.Pipeline(10**9)
+    fn = jax.jit(jnp.sin)
+    for _ in range(22):
+        fn = jax.jit(lambda x, inner=fn: inner(inner(x)))
+    with pytest.raises(mp.ShardingError, match=r"test_planning.py:\d+ has [\d,]+ ops .* at most 2,000,000"):
+        mp.jit(fn, MESH).plan(normal(4))

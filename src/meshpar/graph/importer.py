@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import Literal, jaxpr_as_fun
+from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
 
 from meshpar import compat
 from meshpar.annotate.primitive import Annotation, Role, annotation_p
@@ -19,6 +19,9 @@ from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, KERNEL, SCAN, WHILE, 
 from meshpar.graph.site import Site
 from meshpar.layout.spec import parse_spec
 from meshpar.mesh import as_mesh
+from meshpar.source import caller
+
+MOST_OPS = 2_000_000
 
 # Once JAX has differentiated, each of these only calls the jaxpr in the named parameter.
 _CALLS = {
@@ -37,7 +40,19 @@ _FILL_KEEPING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", ANNOTATI
 
 
 def import_jaxpr(closed: Any) -> Block:
+    if (count := _op_count(compat.open_jaxpr(closed)[0], {})) > MOST_OPS:
+        raise ShardingError(
+            f"the step called at {caller()} has {count:,} ops once its calls are inlined, and meshpar plans at most "
+            f"{MOST_OPS:,}; run repeated layers or steps with jax.lax.scan."
+        )
     return _Importer().block(closed, None)
+
+
+def _op_count(jaxpr: Any, known: dict[int, int]) -> int:
+    if id(jaxpr) not in known:
+        inner = (_op_count(sub, known) for eqn in jaxpr.eqns for sub in jaxprs_in_params(eqn.params))
+        known[id(jaxpr)] = len(jaxpr.eqns) + sum(inner)
+    return known[id(jaxpr)]
 
 
 def rewrites(name: str) -> bool:

@@ -14,6 +14,8 @@ import numpy as np
 from meshpar.errors import ShardingError
 from meshpar.source import caller
 
+MOST_RANKS = 2**24
+
 
 def refusal(message: str) -> ShardingError:
     return ShardingError(f"{caller()}: {message}")

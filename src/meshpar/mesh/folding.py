@@ -16,19 +16,18 @@ from typing import Any
 
 import numpy as np
 
-from meshpar.mesh.checks import checked_ranks, is_integer, refusal
+from meshpar.mesh.checks import MOST_RANKS, checked_ranks, is_integer, refusal
 from meshpar.mesh.process_mesh import ProcessMesh
 
 STANDARD_AXES = ("tp", "cp", "ep", "dp", "pp")
 EXPERT_AXES = ("etp", "ep", "edp")
 _PLACE = {"etp": "tp", "edp": "dp"}
-_MOST_RANKS = 2**24
 
 
 def checked_world(world_size: Any, ranks: Any) -> np.ndarray:
     """The ranks to lay out, in the order in which they fill a mesh."""
-    if not is_integer(world_size) or not 1 <= world_size <= _MOST_RANKS:
-        raise refusal(f"world_size is {world_size!r}. Give the number of ranks, an integer from 1 to {_MOST_RANKS:,}.")
+    if not is_integer(world_size) or not 1 <= world_size <= MOST_RANKS:
+        raise refusal(f"world_size is {world_size!r}. Give the number of ranks, an integer from 1 to {MOST_RANKS:,}.")
     if ranks is None:
         return np.arange(world_size)
     if not (isinstance(ranks, Sequence) or np.ndim(ranks) == 1) or not all(np.ndim(rank) == 0 for rank in ranks):

@@ -66,6 +66,8 @@ class ProcessMesh:
         """
         given = None if devices is None else checks.checked_devices(devices)
         shape = checks.checked_shape(sizes, given)
+        if math.prod(shape) > checks.MOST_RANKS:
+            raise refusal(f"a grid of {sizes} has {math.prod(shape):,} ranks. Use at most {checks.MOST_RANKS:,}.")
         ranks = np.arange(math.prod(shape)).reshape(shape)
         if given is None:
             return cls._on(DeviceMap(grid=shape), ranks, tuple(sizes))

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from meshpar.errors import ShardingError
 from meshpar.mesh.checks import is_integer
-from meshpar.pipeline.schedule import checked_name
+from meshpar.pipeline.schedule import MOST_SLOTS, checked_name
 from meshpar.source import caller
 
 Batch = int | str | Sequence[int | str]
+_MOST_OVERLAP = 64
 
 
 @dataclass(frozen=True, init=False)
@@ -45,6 +46,11 @@ class Pipeline:
         for name, count in counts.items():
             if not is_integer(count) or count < 1:
                 raise ShardingError(f"{subject}: {name} is {count!r}; give an integer of at least 1.")
+        if microbatches * virtual_stages > MOST_SLOTS or overlap > _MOST_OVERLAP:
+            raise ShardingError(
+                f"{subject}: {counts} is too large; microbatches x virtual_stages may be at most {MOST_SLOTS:,}, and "
+                f"overlap, which copies the loop's code, at most {_MOST_OVERLAP}."
+            )
         if not isinstance(axis, str):
             raise ShardingError(f"{subject}: axis is {axis!r}; give the name of one mesh axis, such as 'pp'.")
         vars(self).update({name: int(count) for name, count in counts.items()})

@@ -17,7 +17,7 @@ from meshpar.pipeline.validation import validate
 __all__ = ["Action", "Schedule", "checked_name", "forward_only"]
 
 # A table this large takes some 20 seconds to build.
-_MOST_SLOTS = 2**20
+MOST_SLOTS = 2**20
 
 
 @dataclass(frozen=True, init=False)
@@ -112,10 +112,10 @@ def _checked_shape(*counts: int) -> timetables.Shape:
     shape = timetables.Shape(*map(int, counts))
     # Fewer microbatches than ranks leave slots idle, but the table is no shorter for it.
     slots = shape.stages * max(shape.microbatches, shape.ranks)
-    if slots > _MOST_SLOTS:
+    if slots > MOST_SLOTS:
         raise refusal(
             f"a schedule of {shape.ranks} ranks, {shape.virtual_stages} virtual stages and {shape.microbatches} "
             f"microbatches is too large: ranks x virtual_stages x max(microbatches, ranks) is {slots:,}, and the "
-            f"limit is {_MOST_SLOTS:,}. Use fewer, larger microbatches, or fewer stages."
+            f"limit is {MOST_SLOTS:,}. Use fewer, larger microbatches, or fewer stages."
         )
     return shape

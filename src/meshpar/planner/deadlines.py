@@ -27,7 +27,7 @@ def set_deadlines(program: Program, sizes: Sizes) -> None:
         for copy in writes:
             if copy not in needed and copy.value.nbytes > limit * SMALL_SHARE:
                 (batches[1] if source is None else source)[copy] = whole or copy.value.nbytes
-        cotangent = next((copy for copy in writes if copy in needed), None)
+        cotangent = next((copy for copy in writes if copy in needed and copy.value.shape), None)
         if isinstance(step, Run) and cotangent is not None:
             if batches[0] and _is_heavy(step):  # it has had this step's time in which to be sent
                 program.deadlines[cotangent], batches[0] = list(batches[0]), {}
