@@ -15,6 +15,8 @@ from meshpar.demo.cli import default_sizes, main
 from meshpar.demo.model import CONTEXT
 from meshpar.demo.train import Mismatch, checked_step
 
+COMMAND = [sys.executable, "-m", "meshpar.demo"]
+
 
 @pytest.fixture(autouse=True)
 def running_jax():
@@ -30,7 +32,7 @@ def assert_trained(output):
 
 
 def test_trains_from_the_command_line():
-    command = [sys.executable, "-m", "meshpar.demo", "--steps", "20"]
+    command = [*COMMAND, "--steps", "20"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert "dp=4,tp=2 (8 x simulated CPU)" in done.stdout
@@ -59,7 +61,7 @@ def outcome(output):
 
 
 def kill_during_a_save(options, folder):
-    with subprocess.Popen([sys.executable, "-m", "meshpar.demo", *options], stdout=subprocess.DEVNULL) as demo:
+    with subprocess.Popen([*COMMAND, *options], stdout=subprocess.DEVNULL) as demo:
         while demo.poll() is None and not (any(folder.glob("*[0-9]")) and any(folder.glob("*tmp*/state*"))):
             time.sleep(0.001)
         demo.kill()
@@ -80,14 +82,16 @@ def test_resumes_after_a_kill_and_refuses_a_damaged_checkpoint(tmp_path, capsys)
     assert outcome(output) == (losses[done // 2 :], ending)
     assert sorted(path.name for path in folder.iterdir()) == ["18", "20"]
 
-    files = [path for path in (folder / "20").rglob("*") if path.is_file()]
-    arrays = [path for path in files if path.parent.name == "d"]
-    for damage, paths in ((lambda path: path.write_bytes(b""), arrays), (lambda path: path.unlink(), files)):
-        list(map(damage, paths))
-        with pytest.raises(SystemExit, match="2"):
-            main(options)
-        (line,) = capsys.readouterr().err.splitlines()
-        assert f"cannot read the checkpoint '{folder / '20'}'; remove it" in line
+    for path in (folder / "20").glob("**/d/*"):  # the arrays' data
+        path.write_bytes(b"")
+    refused = subprocess.run([*COMMAND, *options], capture_output=True, text=True, check=False)
+    (folder / "22").mkdir()
+    with pytest.raises(SystemExit, match="2"):
+        main(options)
+    assert refused.returncode == 2
+    for name, error in (("20", refused.stderr), ("22", capsys.readouterr().err)):
+        (line,) = error.splitlines()
+        assert f"cannot read the checkpoint '{folder / name}'; remove it" in line
 
 
 @pytest.mark.parametrize(

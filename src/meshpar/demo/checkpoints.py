@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -70,13 +71,20 @@ class Checkpoints:
             self._manager.close()
 
 
+def _quieten_orbax() -> None:
+    """It logs a failure at length before it raises. The reads that it then abandons each print a traceback."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
+
+
 @contextmanager
 def open_checkpoints(folder: Path | None) -> Iterator[Checkpoints | None]:
     """Waits for the last save on the way out."""
     if folder is None:
         yield None
         return
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs each failure at length before it raises.
+    _quieten_orbax()
     checkpoints = Checkpoints(folder)
     try:
         yield checkpoints
