@@ -84,7 +84,7 @@ def test_losses_equal_one_devices(name, steps, reports, one_device):
 
 @pytest.mark.parametrize("name", ["by one", "by two"])
 def test_a_checkpoint_restores_on_one_device(name, folder, ended, one_device):
-    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    device = jax.sharding.make_single_device_sharding(jax.devices()[0])
     assert_close(
         training.restore(folder / name, jax.tree.map(lambda _: device, training.shapes())), one_device[0], 2e-4
     )
