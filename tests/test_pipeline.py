@@ -118,6 +118,19 @@ def test_an_unlabelled_scan_is_cut_between_its_layers():
     assert max(flops) <= 1.1 * sum(flops) / 4
 
 
+def test_a_stack_that_is_cut_evenly_is_stored_where_it_runs():
+    plan = check(gradient(stack_loss()), (stack_params(8), token_batch()), grid(pp=2), mp.Pipeline(2))
+    assert {attr.shard_spec[0] for attr in plan.inputs[0]["layers"].values()} == {"pp"}
+
+
+def test_layers_that_share_their_weights_are_cut_too():
+    def loss(w, batch):
+        return jnp.square(lax.fori_loop(0, 4, lambda _, x: jnp.tanh(x @ w), batch)).mean()
+
+    plan = check(jax.grad(loss), (normal(4, 4), normal(8, 4)), grid(pp=2), mp.Pipeline(2))
+    assert plan.stages[0].flops == plan.stages[1].flops
+
+
 def test_an_unlabelled_model_is_cut_evenly_where_it_is_narrow():
     def loss(params, batch):
         for up, down in params:

@@ -90,12 +90,12 @@ def test_per_microbatch_runs_them(loss, n):
     assert_close(step(PARAMS, BATCH), plain(by_hand, PARAMS, BATCH), 2e-4)
 
 
-def test_per_microbatch_stacks_aux_and_folds_keys():
+@pytest.mark.parametrize("key", [jax.random.key(0), jax.random.PRNGKey(0)], ids=["typed", "raw"])
+def test_per_microbatch_stacks_aux_and_folds_keys(key):
     def loss(data, scale):
         noise = jax.random.normal(data["key"])
         return scale * data["x"].sum() * data["weight"], noise
 
-    key = jax.random.key(0)
     data = {"x": BATCH, "key": key, "weight": 3.0}
     total, noises = mp.per_microbatch(loss, 4, batch="data", reduce="sum", has_aux=True)(data, scale=2.0)
     np.testing.assert_allclose(total, 6 * BATCH.sum(), rtol=1e-5)
@@ -142,6 +142,7 @@ def stages_in_a_scan(params, batch):
         (staged(0, 1, 3), mp.Pipeline(2, virtual_stages=2), r"stages \[0, 1, 3\], but no stage 2"),
         (staged(1, 0), mp.Pipeline(2), f"{HERE} is in stage 0, but reads .* in stage 1"),
         (second_sweep, mp.Pipeline(2), "one forward sweep and one backward sweep"),
+        (jax.grad(jax.checkpoint(staged(0, 1))), mp.Pipeline(2), "jax.checkpoint that spans stages 0 and 1"),
         (stages_in_a_scan, mp.Pipeline(2), "holds ops of stage 0 .* and of stage 1"),
         (lambda params, batch: batch @ params[0], mp.Pipeline(2), "2 stages, but .* only 1 matmuls"),
         (lambda params, batch: params[0] * 2, mp.Pipeline(2), "loop would be empty"),
@@ -188,3 +189,19 @@ def test_bad_settings(make, message):
     with pytest.raises(mp.ShardingError, match=message) as refusal:
         make()
     assert refusal.match(HERE)
+
+
+@pytest.mark.parametrize(("n", "dp"), [(2, 2), (2, 4), (4, 2), (4, 4), (8, 4)])
+def test_per_microbatch_leaves_the_rows_of_a_slice_to_the_data_axis(n, dp):
+    fn = jax.grad(mp.per_microbatch(batch_norm, n))
+    step = mp.jit(fn, grid(pp=2, dp=dp), specs={"batch": ["dp", None]}, pipeline=mp.Pipeline(2))
+    assert_close(step(PARAMS, normal(32, 4)), plain(fn, PARAMS, normal(32, 4)), 2e-4)
+    assert step.plan(PARAMS, normal(32, 4)).repeated_flops == 0
+
+
+def test_a_leaf_of_one_row_is_not_cut():
+    def fn(params, batch):
+        return staged(0, 1)(params, batch["x"] * batch["mask"])
+
+    args = PARAMS, {"x": BATCH, "mask": normal(1, 4)}
+    assert_close(mp.jit(fn, grid(pp=2), pipeline=mp.Pipeline(2))(*args), plain(fn, *args))

@@ -42,6 +42,8 @@ def cut_evenly(
 ) -> tuple[dict[Op, int], dict[Op, Cut]]:
     """The stage of each of the forward `ops`; for those among `stacks` that span several, where they are cut."""
     places = _places(ops, stacks, rules)
+    if len(places) - 1 < count:  # layers that share their weights can be cut too, though each stage then needs them
+        places = _places(ops, {op for op in ops if op.name == SCAN}, rules)
     if len(places) - 1 < count:
         raise ShardingError(
             f"the pipeline has {count} stages, but the forward pass has only {len(places) - 1} matmuls or layers to "
@@ -63,7 +65,9 @@ def cut_evenly(
         length, numbers = op.params["length"], tuple(range(first, first + len(inside) + 1))
         if op.params["reverse"]:
             inside, numbers = [length - layer for layer in inside[::-1]], numbers[::-1]
-        cuts[op] = Cut((0, *inside, length), numbers)
+        bounds = (0, *inside, length)
+        in_place = numbers == tuple(range(count)) and len(set(np.diff(bounds))) == 1
+        cuts[op] = Cut(bounds, numbers, in_place)
     return stages, cuts
 
 

@@ -35,6 +35,7 @@ def sort_by_time(block: Block, boundary: Boundary, batch: Sequence[bool], grid: 
             "the pipeline has no batch to cut: its batch arguments hold only scalars and keys. Name the argument "
             "that holds the examples, as in mp.Pipeline(..., batch='batch')."
         )
+    cut = {param: leaf for param, leaf in cut.items() if param.shape[0] != 1} or cut  # one row is broadcast
     for param, leaf in cut.items():
         _check_size(param, leaf, grid)
     for given in dict.fromkeys(op.site.innermost(Slices) for op in block.walk()):

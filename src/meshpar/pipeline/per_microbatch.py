@@ -32,7 +32,7 @@ def per_microbatch(
 
     Batch norm and the like then see one slice, as they must in a pipeline; `n` is a multiple of its
     microbatch count. This is plain JAX, and means the same without meshpar. With `has_aux`, the aux of
-    the slices is stacked. A typed key in `batch` is folded with the slice's index.
+    the slices is stacked. A key in `batch` is folded with the slice's index.
     """
     line = calling_line()
     subject = f"per_microbatch at {line}"
@@ -96,12 +96,12 @@ def _varies(leaf: Any) -> bool:
 
 
 def _stacked(leaf: Any, n: int, path: Any, subject: str) -> Any:
-    if not leaf.shape:
+    if not leaf.shape or (leaf.shape == (2,) and leaf.dtype == jnp.uint32):  # a typed key, or a raw one
         return jax.vmap(jax.random.fold_in, (None, 0))(leaf, jnp.arange(n))
     if leaf.shape[0] % n:
         raise ShardingError(
             f"{subject}: {path_text(path[1:]) or 'the batch'} has {len(leaf)} rows, which {n} slices do not divide; "
-            f"pad it to {-(-leaf.shape[0] // n) * n}, or change n. (A key must be typed: use jax.random.key.)"
+            f"pad it to {-(-leaf.shape[0] // n) * n}, or change n."
         )
     return jnp.reshape(leaf, (n, leaf.shape[0] // n, *leaf.shape[1:]))
 

@@ -45,6 +45,11 @@ def assign(
         earlier = [found[v.producer].stage for v in op.inputs if v.producer in found and v.producer not in stages]
         latest, given = min(earlier, default=count - 1), None if adds_up(op) else label(op)
         if given is not None and given > latest and is_heavy(op):
+            if "rematted_computation" in str(op.site.name_stack):
+                raise ShardingError(
+                    f"{op} is recomputed by a jax.checkpoint that spans stages {latest} and {given}, which would take "
+                    "a second forward sweep; put jax.checkpoint around each layer or stage instead."
+                )
             raise ShardingError(
                 f"{op} is in stage {given}, but needs a result of the backward pass of stage {latest}. A pipeline "
                 "runs one forward sweep and one backward sweep; make the second sweep a step of its own."

@@ -61,16 +61,24 @@ class Marks:
                 if factor.size % (mark.outer * self.grid.sizes[mark.axis]) == 0:
                     self._carry(whole, Mark(mark.axis, mark.outer * factor.before), origin, False)
 
-    def make_way_for_time(self) -> None:
-        """Where microbatches take a dimension's major digits, the axes there move down by as many."""
-        sizes, time = self.grid.sizes, self.grid.time
+    def make_way_for_time(self, time: int) -> None:
+        """Where microbatches take a dimension's major digits, the axes there move down by as many.
+
+        If that leaves an axis across two factors, as in `per_microbatch`'s [slices, rows], it may take the minor one.
+        """
+        self.spread()
         self._carried.clear()
+        slices = self.grid.sizes[time]
         for number, marks in list(self.on.items()):
             for _, outer in [mark for mark in marks if mark.axis == time]:
                 moved = [(m, origin) for m, origin in marks.items() if m.axis != time and m.outer >= outer]
-                if time is not None and any(m.outer % (outer * sizes[time]) for m, _ in moved):
+                if any(m.outer % (outer * slices) for m, _ in moved):
                     for mark, origin in moved:
-                        self._add(number, Mark(mark.axis, mark.outer * sizes[time]), origin, False)
+                        lower = Mark(mark.axis, mark.outer * slices)
+                        self._add(number, lower, origin, False)
+                        for compound in self.classes.below.get(number, ()):
+                            if not any(self._lowered(compound, lower, False)):
+                                self._add(compound.parts[-1].of, mark, origin, False)
         self.spread()
 
     def _carry(self, number: int, mark: Mark, origin: Origin, may_slide: bool) -> None:

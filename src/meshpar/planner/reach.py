@@ -57,7 +57,7 @@ class Reach:
                 if isinstance(value.in_time, Split):
                     origin = Origin(None, value, value.in_time.dim)
                     self.marks.seed(origin, Mark(grid.time, value.in_time.outer), may_slide=False)
-            self.marks.make_way_for_time()
+            self.marks.make_way_for_time(grid.time)
         self._demands = {
             node: demand_of(*node.said[0], grid)
             for node in network.nodes

@@ -79,9 +79,13 @@ class Device:
         gathered = lax.all_gather(x, self._names(axes))
         return gathered if axes == tuple(sorted(axes)) else gathered[self._in_mesh_order(axes)]
 
-    def reduce_scatter(self, x: Array, axes: Axes) -> Array:
-        """The sum of every device's row for this one. `axes` are in mesh order."""
-        return lax.psum_scatter(_summable(x), self._names(axes)).astype(x.dtype)
+    def join(self, x: Array, axes: Axes, dim: int) -> Array:
+        """Every device's `x`, end to end along `dim`. `axes` are in mesh order."""
+        return lax.all_gather(x, self._names(axes), axis=dim, tiled=True)
+
+    def reduce_scatter(self, x: Array, axes: Axes, dim: int) -> Array:
+        """This device's block, along `dim`, of the sum of every device's `x`. `axes` are in mesh order."""
+        return lax.psum_scatter(_summable(x), self._names(axes), scatter_dimension=dim, tiled=True).astype(x.dtype)
 
     def all_to_all(self, x: Array, axes: Axes) -> Array:
         """Row i goes to device i, and comes from it. `axes` are in mesh order."""

@@ -38,9 +38,13 @@ def _take_step(device: Device, x: Array, layout: Layout, step: Step) -> Array:
     if step.kind == ALL_REDUCE:
         return device.all_reduce(x, axes, cast(Reduction, layout[axes[0]]))
     if step.kind == ALL_GATHER:
+        if (dim := _in_blocks(_scaled(x.shape, layout, axes, sizes, grow=True), step.layout, layout, axes, sizes)) >= 0:
+            return device.join(x, axes, dim)
         return put_together(device.all_gather(x, axes), step.layout, layout, axes, sizes)
     if step.kind == REDUCE_SCATTER:
-        return device.reduce_scatter(take_apart(x, layout, step.layout, axes, sizes), axes)
+        if (dim := _in_blocks(x.shape, layout, step.layout, axes, sizes)) >= 0:
+            return device.reduce_scatter(x, axes, dim)
+        return device.reduce_scatter(take_apart(x, layout, step.layout, axes, sizes), axes, 0)[0]
     if step.kind == ALL_TO_ALL:
         received = device.all_to_all(take_apart(x, layout, step.layout, axes, sizes), axes)
         return put_together(received, step.layout, layout, axes, sizes)
@@ -61,6 +65,14 @@ def _exposed(shape: Shape, held: Layout, cut: Layout, axes: Axes, sizes: Sizes) 
             places[axis], done = len(exposed) - 1, outer * sizes[axis]
         exposed.append(size // done)
     return exposed, [places[axis] for axis in axes]
+
+
+def _in_blocks(shape: Shape, held: Layout, cut: Layout, axes: Axes, sizes: Sizes) -> int:
+    """The dimension that `axes` cut into plain blocks, so that a collective needs no transpose; else -1."""
+    exposed, places = _exposed(shape, held, cut, axes, sizes)
+    dim = cast(Split, cut[axes[0]]).dim
+    is_run = places == list(range(dim + 1, dim + 2 * len(axes), 2))
+    return dim if is_run and all(exposed[place - 1] == 1 for place in places) else -1
 
 
 def _scaled(shape: Shape, cut: Layout, axes: Axes, sizes: Sizes, grow: bool) -> Shape:
