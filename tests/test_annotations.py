@@ -33,7 +33,7 @@ def spec_of(plan, name):
         (P(P.UNCONSTRAINED, "dp"), [None, "dp"], [-1, 0]),
         (lambda: jax.NamedSharding(MESH.to_jax(), P(None, "tp")), [None, "tp"], [-1, 1]),
     ],
-    ids=str,
+    ids=lambda case: "a sharding" if callable(case) else str(case),
 )
 def test_every_form_of_spec(spec, names, mapping):
     step = mp.jit(lambda x: 2 * x, MESH, specs={"x": spec() if callable(spec) else spec})

@@ -73,8 +73,8 @@ def _seen_through_views(value: Value, looped: dict[Op, int]) -> Value:
 def _forward_stages(ops: Sequence[Op], label: Callable[[Op], int | None]) -> dict[Op, int]:
     stages: dict[Op, int] = {}
     for op in ops:
-        sources = [value.producer for value in op.inputs if value.producer in stages]
-        source = max(sources, key=stages.__getitem__, default=None)  # type: ignore[arg-type]
+        sources = [value.producer for value in op.inputs if value.producer and value.producer in stages]
+        source = max(sources, key=stages.__getitem__, default=None)
         given = None if adds_up(op) else label(op)
         if given is not None and source is not None and stages[source] > given:
             raise ShardingError(

@@ -53,7 +53,8 @@ class Classes:
         self.stepped = {node.classes[factor] for node in nodes for factor in node.rule.stepped}
         self.below: dict[int, list[Compound]] = {}
         self.above: dict[int, list[tuple[int, Part]]] = {}
-        for compound in dict.fromkeys(Compound(self._root(dim), _parts(*rest)) for dim, *rest in products):  # type: ignore[arg-type]
+        found_compounds = (Compound(self._root(dim), _parts(node, factors)) for dim, node, factors in products)
+        for compound in dict.fromkeys(found_compounds):
             self.below.setdefault(compound.of, []).append(compound)
             for part in compound.parts:
                 self.above.setdefault(part.of, []).append((compound.of, part))

@@ -48,9 +48,6 @@ class Problem:
         known = (costs[:, chosen[other]] for other, costs in self.edges[variable].items() if other in chosen)
         return sum(known, self.own[variable])
 
-    def cost(self, chosen: dict[int, int]) -> float:
-        return sum((self.own[i][option] + self.given(i, chosen)[option]) / 2 for i, option in chosen.items())
-
     @property
     def size(self) -> int:
         return sum(costs.size for edges in self.edges.values() for costs in edges.values()) // 2

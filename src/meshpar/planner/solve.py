@@ -19,7 +19,7 @@ import numpy as np
 from scipy import optimize, sparse
 
 from meshpar.planner.problem import Problem, Reduction
-from meshpar.planner.repeats import tied
+from meshpar.planner.tying import tied
 
 Chosen = dict[int, int]
 
