@@ -9,6 +9,7 @@ takes a loop's body once. Planning time includes tracing.
 from __future__ import annotations
 
 import argparse
+import math
 import statistics
 import time
 from collections.abc import Iterable, Sequence
@@ -34,7 +35,7 @@ def cost_of(compiled: Compiled, target: str = "cpu") -> Cost:
     memory = compiled.memory_analysis()
     return Cost(
         sum(c.total_bytes for c in collectives(compiled.as_text(), credit_slices=target == "cpu")),
-        compiled.cost_analysis()["flops"],
+        compiled.cost_analysis()["flops"] if target == "cpu" else math.nan,  # none is given without a device
         memory.argument_size_in_bytes + memory.temp_size_in_bytes,
     )
 
@@ -83,7 +84,11 @@ def report(names: Sequence[str], target: str = "cpu") -> None:
         ratios.append(result.ratios)
         own = result.ours.bytes_sent / 1e6, result.predicted_bytes / 1e6, result.planning_seconds
         print_row(name, (f"{x:.2f}" for x in own), (f"{x:.3f}" for x in result.ratios), result.best)
-    print_row("geometric mean", [""] * 3, (f"{statistics.geometric_mean(column):.3f}" for column in zip(*ratios)))
+    print_row(
+        "geometric mean",
+        [""] * 3,
+        (f"{math.exp(statistics.fmean(map(math.log, column))):.3f}" for column in zip(*ratios)),
+    )
 
 
 def main() -> None:
