@@ -167,7 +167,7 @@ def main() -> None:
         (compile_ratio, 1.5, "time to trace, plan and compile at 256 microbatches, of that at 8"),
         (cut_ratio, 1.1, "heaviest stage of the automatic cut, of the best cut between layers"),
     ):
-        print(f"{measure():5.2f} (at most {target})  {what}", flush=True)
+        print(f"{measure():5.3f} (at most {target})  {what}", flush=True)
 
 
 if __name__ == "__main__":

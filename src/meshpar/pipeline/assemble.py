@@ -14,11 +14,14 @@ from typing import NamedTuple
 from meshpar.graph.copying import copy_op, copy_value, renamed
 from meshpar.graph.ir import PIPELINE, Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, End, Port
+from meshpar.graph.simplify import prune
 from meshpar.graph.site import NOWHERE
 from meshpar.pipeline.phases import VIEWS, unnamed
 from meshpar.pipeline.schedule import Schedule
 from meshpar.pipeline.stacks import Stacks
 from meshpar.pipeline.stages import Section
+
+_CHEAP = {"add", "sub", "mul", "div", "max", "neg", "square", "convert_element_type", "reshape", "transpose"}
 
 
 class Loop(NamedTuple):
@@ -58,6 +61,7 @@ class Assembly:
         self._kinds = {action.kind for tick in schedule.ticks for actions in tick for action in actions}
         self._fused = _last_stage_is_fused(schedule)
         self._sections = {op: self._hosted(section) for op, section in sections.items()}
+        self._read = {(value, section) for op, section in self._sections.items() for value in op.inputs}
         self._regions: dict[Section, _Region] = {}
         self._links: dict[tuple[Value, Section | int, bool], _Link] = {}
         self._leaving: list[_Link] = []
@@ -93,6 +97,8 @@ class Assembly:
         loop = Loop(self._schedule, overlap, tuple(self._regions), numbers)
         params = {"loop": loop, "ports": ports, "slices": self._schedule.microbatches * overlap}
         regions = [region.block for region in self._regions.values()]
+        for block in regions:
+            prune(block)  # what the backward pass redoes, the forward pass may not need
         return [Op(PIPELINE, self._inputs, self._outputs, params, NOWHERE, regions=regions), *rest], results
 
     def _run(self, op: Op, section: Section) -> Op:
@@ -105,7 +111,7 @@ class Assembly:
         region, op = self._region(section), value.producer
         if value.constant is not None or value in region.names:
             return renamed([value], region.names)[0]
-        if op is not None and op in self._free:
+        if op is not None and (op in self._free or self._is_better_redone(op, section)):
             copy = self._run(op, section)
             return (copy if op.in_time else unnamed(copy)).outputs[0]
         if op is not None and op in self._sections:
@@ -119,6 +125,13 @@ class Assembly:
         link.writes.append(End(region.number, len(region.block.params)))
         region.block.params.append(region.names.setdefault(value, copy_value(value)))
         return region.names[value]
+
+    def _is_better_redone(self, op: Op, section: Section) -> bool:
+        """Whether the backward pass can make `op`'s result from what it stores anyway, as a ReLU's from its input."""
+        source = self._sections.get(op)
+        if source != Section("F", section.stage) or source == section or op.name not in _CHEAP:
+            return False
+        return all(value.producer not in self._sections or (value, section) in self._read for value in op.inputs)
 
     def _sender(self, source: Section, to: Section) -> Section:
         """The section from which `to` gets a value that `source` made."""

@@ -13,7 +13,7 @@ from meshpar.layout.layout import local_shape
 from meshpar.layout.traffic import Transfer
 from meshpar.pipeline.wiring import Wiring
 from meshpar.planner.program import Move, Program, Run
-from meshpar.source import Line
+from meshpar.source import Line, short_name
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def line_of(site: Site, fallback: Line) -> Line:
 
 
 def source_text(line: Line) -> str:
-    return f"{line.file}:{line.number}"
+    return f"{line.file}:{line.number}" if line.file.endswith(short_name(line.file)) else str(line)  # a notebook's cell
 
 
 def _transfers(step: Move | Run, grid: Grid) -> list[tuple[Transfer, Site | None]]:

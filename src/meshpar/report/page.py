@@ -127,7 +127,7 @@ def _collectives(groups: list[figures.Group], summary: Summary) -> Markup:
             tag("td", tag("code", "*".join(group.axes))),
             tag("td", tag(f"span.pill.{colour}", group.phase)),
             tag("td.number", in_runs(group.runs)),
-            tag("td", tag("code.dim", str(group.line), title=group.line.file)),
+            tag("td", tag("code.dim", str(group.line))),
             tag("td.clip", tag("code", code), title=code),
         )
 
