@@ -176,7 +176,7 @@ class _Tree:
 def _source(summary: Summary) -> Markup:
     lines: list[Markup] = []
     for file, rows in listing.listing(summary).items():
-        lines.append(tag("tr", tag("th", tag("h3", short_name(file), title=file), colspan=3)))
+        lines.append(tag("tr", tag("th", tag("h3", short_name(file)), colspan=3)))
         for before, row in zip([None, *rows], rows):
             if before and before.number + 1 < row.number:
                 lines.append(tag("tr.gap", tag("td"), tag("td"), tag("td")))
