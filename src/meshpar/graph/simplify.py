@@ -11,6 +11,7 @@ from meshpar.graph.ports import OUTSIDE, End, ports
 from meshpar.graph.repeats import as_repeat
 from meshpar.graph.shifts import as_slices, fuse_shifts
 from meshpar.graph.sinking import sink_broadcasts
+from meshpar.graph.transposes import fold_transposes
 
 # One copy of these would tie together dimensions that only happen to have the same size.
 _NEVER_SHARED = {"broadcast_in_dim", "iota", ANNOTATION}
@@ -28,6 +29,7 @@ def _rewrite(block: Block) -> None:
             _rewrite(region)
     _drop_empty(block)
     _share(block)
+    fold_transposes(block)
     block.ops = [new for op in block.ops for new in as_slices(op) or as_repeat(op) or [op]]
     block.ops = [new for op in block.ops for new in batch_row_indices(op) or [fuse_shifts(op) or op]]
 
