@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from scipy import optimize
 
 import meshpar as mp
 from helpers import assert_close, normal, plain
@@ -61,6 +62,16 @@ def test_the_solver_finds_what_exhaustive_search_does(seed):
     assert within_bounds and cost(chosen) == pytest.approx(best)
 
 
+def test_the_best_found_at_the_branch_limit_is_kept(monkeypatch):
+    """SciPy has no status of its own for HiGHS's node limit: it gives 4, "other", beside a feasible point."""
+    problem, exact = Problem([np.zeros(2)] * 5), optimize.milp
+    for a, b in itertools.combinations(range(5), 2):
+        problem.add_edge(a, b, np.eye(2))  # the linear program takes half of each option
+    monkeypatch.setattr(optimize, "milp", lambda *a, **k: optimize.OptimizeResult(x=exact(*a, **k).x, status=4))
+    chosen, within_bounds = solve(problem, [[(0,), (1,)]] * 5, Bounds())
+    assert within_bounds and sum(chosen.values()) in (2, 3)
+
+
 def test_past_its_bound_the_solver_gives_a_valid_plan_and_says_so(monkeypatch):
     step = with_bounds(monkeypatch, Bounds(entries=0))
     with pytest.warns(UserWarning, match="past the solver's bound"):
@@ -82,6 +93,28 @@ def test_gradients_that_fall_due_in_batches_are_the_same():
     step = mp.jit(fn, mp.ProcessMesh.grid(fsdp=4), specs=specs)
     assert_close(step(*arguments(6)), plain(fn, *arguments(6)), 1e-4)
     assert step.lower(*arguments(6)).as_text().count("optimization_barrier") > 6  # one is each checkpoint's own
+
+
+def test_the_loss_is_read_from_the_logits_before_the_backward_loop():
+    def loss(params, x, labels):
+        logits = lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params["layers"])[0] @ params["head"]
+        return (jax.nn.logsumexp(logits, 1) - jnp.take_along_axis(logits, labels[:, None], 1)[:, 0]).mean()
+
+    args = {"layers": normal(2, 8, 8), "head": normal(8, 256)}, normal(32, 8), np.arange(32)
+    step = mp.jit(jax.value_and_grad(loss), mp.ProcessMesh.grid(dp=2), specs={"1": ["dp", None]})
+    assert_close(step(*args), plain(jax.value_and_grad(loss), *args), 1e-4)
+    ((cotangent, due),) = step.plan(*args)._planned.completion.program.deadlines.items()
+    assert cotangent.value.shape == (32, 8) and "gather" in [copy.value.producer.name for copy in due]
+
+
+def test_a_scan_gathers_its_matrices_a_layer_at_a_time_and_not_its_norms():
+    def loss(params, x):
+        return lax.scan(lambda x, p: (jnp.tanh(x * p["norm"] @ p["w"]), None), x, params)[0].sum()
+
+    args = {"norm": normal(4, 256), "w": normal(4, 256, 256)}, normal(4096, 256)
+    specs = {"0/w": [None, "fsdp", None], "1": ["fsdp", None]}
+    plan = mp.jit(jax.grad(loss), mp.ProcessMesh.grid(fsdp=4), specs=specs).plan(*args)
+    assert {c.shape for c in plan.collectives if c.count > 1 and c.kind == "all-gather"} == {(64, 256)}
 
 
 def test_a_broadcast_that_jax_hoists_is_not_held_through_the_loop():

@@ -26,14 +26,14 @@ def run_program(program: Program, args: Sequence[Any], device: Device) -> list[A
     for step in program.steps:
         if isinstance(step, Move):
             with at_site(step.site):
-                x = read(step.source) if step.after is None else _held_back(read(step.source), read(step.after))
+                x = read(step.source) if step.after is None else _held_back(read(step.source), read(step.after))[0]
                 env[step.target] = _move(step, x, device)
         else:
             with at_site(step.op.site):
                 env.update(zip(step.results, run_op(step, list(map(read, step.operands)), device), strict=True))
             for result in filter(program.deadlines.__contains__, step.results):
                 tied = [result, *program.deadlines[result]]
-                env.update(zip(tied, lax.optimization_barrier(list(map(read, tied)))))
+                env.update(zip(tied, _held_back(*map(read, tied))))
     return list(map(read, program.results))
 
 
@@ -44,12 +44,14 @@ def _move(move: Move, x: Any, device: Device) -> Any:
     return take_step(device, x, move.source.layout, step)
 
 
-def _held_back(x: Any, until: Any) -> Any:
-    x, until = lax.optimization_barrier((x, until))
-    if not until.size or not all(jnp.issubdtype(y.dtype, jnp.floating) for y in (x, until)):
-        return x
-    # Always true. Some back ends drop the barrier before they merge equal ops, but none drops a use of data.
-    return jnp.where(jnp.isnan(until.ravel()[0]).astype(jnp.int32) < 2, x, 0)
+def _held_back(x: Any, *awaited: Any) -> list[Any]:
+    """All of them again, with `x` not to be had before the others."""
+    x, *others = lax.optimization_barrier((x, *awaited))
+    # Some back ends drop the barrier before they merge equal ops or order them, but none drops a use of data.
+    firsts = [y.ravel()[0] for y in others if y.size and jnp.issubdtype(y.dtype, jnp.floating)]
+    if firsts and jnp.issubdtype(x.dtype, jnp.floating):
+        x = jnp.where(sum(jnp.isnan(first).astype(jnp.int32) for first in firsts) <= len(firsts), x, 0)  # always true
+    return [x, *others]
 
 
 def run_op(run: Run, operands: list[Any], device: Device) -> Sequence[Any]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from meshpar.graph.ir import Block, Value
+from meshpar.graph.ir import Block, Op, Value
 from meshpar.graph.ports import OUTSIDE
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import piece_count
 from meshpar.layout.traffic import ALL_GATHER
 from meshpar.planner.choices import Choices
 from meshpar.planner.costs import Costs, inner_layout
-from meshpar.planner.deadlines import set_deadlines
+from meshpar.planner.deadlines import set_gradient_deadlines, set_loss_deadline
 from meshpar.planner.memory import local_bytes, most_held
 from meshpar.planner.network import Boundary, Kind, Network, Node
 from meshpar.planner.options import Menu
@@ -27,6 +27,8 @@ KEPT_IN_LOOP = 24e9
 HELD_BYTE = 4.0
 """What a byte is worth in a layer stack that a scan would hold gathered: more than gathering it again."""
 FORBIDDEN_BYTE = 1e4
+SLIGHT_SHARE = 0.01
+"""Of a scan's weights. The smallest, such as norms and biases, are not worth a launch a layer up to this share."""
 
 
 @dataclass
@@ -48,9 +50,12 @@ def complete(block: Block, boundary: Boundary, grid: Grid, rules: Rules, bounds:
     if too_large := _too_large_for_the_loop(choices):
         choices, within_bounds = _choose(network, menus, grid, dict.fromkeys(too_large, FORBIDDEN_BYTE) | held, bounds)
     program = build_program(block, choices, set())
-    if regathered := _worth_gathering_again(program, weights, grid):
+    most = most_held(program, grid.sizes)
+    if regathered := _worth_gathering_again(program, weights, most, grid):
         program = build_program(block, choices, regathered)
-        set_deadlines(program, grid.sizes)
+        most = most_held(program, grid.sizes)
+        set_gradient_deadlines(program, most)
+    set_loss_deadline(program, most, grid.sizes)
     return Completion(grid, program, reach, menus, choices, within_bounds)
 
 
@@ -79,14 +84,20 @@ def _weights(network: Network) -> dict[Value, bool | None]:
 
 def _looped_weights(reach: Reach, weights: dict[Value, bool | None]) -> dict[Node, float]:
     """The ports through which weights should pass still split, with what a byte that a device holds there is worth."""
-    found = {}
+    found: dict[Node, float] = {}
+    stacks: dict[Op | None, list[Node]] = {}
     for node in reach.network.nodes:
         if node.crosses_loop:
             origins = (reach.spreading.origin.get((node.writes[0], axis)) for axis in reach.grid.devices)
             if any(spread.regather for origin in origins if origin and origin.leaf for spread in origin.leaf.spreads):
                 found[node] = FORBIDDEN_BYTE
         elif node.port and node.port.stacked and node.port.reads[0].region == OUTSIDE and node.reads[0] in weights:
-            found[node] = {None: HELD_BYTE, True: FORBIDDEN_BYTE, False: 0.0}[weights[node.reads[0]]]
+            stacks.setdefault(node.op, []).append(node)
+    for nodes in stacks.values():
+        room = SLIGHT_SHARE * sum(node.reads[0].nbytes for node in nodes)
+        for node in sorted(nodes, key=lambda node: node.reads[0].nbytes):
+            room -= node.reads[0].nbytes
+            found[node] = {None: HELD_BYTE * (room < 0), True: FORBIDDEN_BYTE, False: 0.0}[weights[node.reads[0]]]
     return found
 
 
@@ -104,7 +115,7 @@ def _too_large_for_the_loop(choices: Choices) -> list[Node]:
     return list(gains) if sum(gains.values()) > KEPT_IN_LOOP * grid.size(grid.stages) else []
 
 
-def _worth_gathering_again(program: Program, weights: dict[Value, bool | None], grid: Grid) -> set[Value]:
+def _worth_gathering_again(program: Program, weights: dict[Value, bool | None], held: int, grid: Grid) -> set[Value]:
     gathered = {
         step.target.value: local_bytes(step.target, grid.sizes)
         for step in program.steps
@@ -113,7 +124,7 @@ def _worth_gathering_again(program: Program, weights: dict[Value, bool | None], 
     }
     if not gathered:
         return set()
-    peak = most_held(program, grid.sizes) + sum(local_bytes(p, grid.sizes) for p in program.params)
+    peak = held + sum(local_bytes(p, grid.sizes) for p in program.params)
     room, found = KEPT_SHARE * peak, set()
     if sum(gathered.values()) > room:
         room /= 2  # for the last ones, which the backward pass needs first

@@ -1,21 +1,38 @@
-"""Keeps the weights' gradients from falling behind the backward pass.
+"""Keeps the loss and the weights' gradients from falling behind the backward pass.
 
-Only the update needs them, so XLA's GPU scheduler leaves them all to the end, to merge their reductions,
-and holds every layer's operands until then. Here they fall due in batches, each tied to a later cotangent.
+It needs neither, so XLA's schedulers leave them to the end, and hold the logits and every layer's operands until
+then. Here they fall due earlier, each tied to a cotangent.
 """
 
 from meshpar.layout.layout import Sizes
-from meshpar.planner.memory import most_held
+from meshpar.planner.memory import local_bytes
 from meshpar.planner.program import Copy, Move, Program, Run
 
 BATCH_SHARE = 0.1
 """The whole size of the gradients in one batch, as a share of peak memory."""
 SMALL_SHARE = 1e-3
 """Of a batch. Smaller gradients may wait, to share one reduction."""
+LARGE_SHARE = 0.05
+"""Of peak memory. A smaller tensor may be held for a loss or a metric."""
 
 
-def set_deadlines(program: Program, sizes: Sizes) -> None:
-    limit, needed = BATCH_SHARE * most_held(program, sizes), _read_by_matmuls(program)
+def set_loss_deadline(program: Program, held: int, sizes: Sizes) -> None:
+    """What the forward pass boils down from a large tensor, for the results alone, is due at the first cotangent."""
+    needed, due = _read_by_matmuls(program), list[Copy]()
+    for run in (step for step in program.steps if isinstance(step, Run)):
+        if run.op.site.phase == "backward" and _is_heavy(run):
+            if due and (cotangent := _cotangent(run.results, needed)):
+                program.deadlines.setdefault(cotangent, []).extend(due)
+                return
+        elif run.op.site.phase == "forward" and needed.isdisjoint(run.results):
+            read = max((local_bytes(copy, sizes) for copy in run.operands), default=0)
+            if read > LARGE_SHARE * held:
+                due += [copy for copy in run.results if 0 < local_bytes(copy, sizes) < LARGE_SHARE * read]
+
+
+def set_gradient_deadlines(program: Program, held: int) -> None:
+    """They fall due in batches, so that XLA can still merge their reductions."""
+    limit, needed = BATCH_SHARE * held, _read_by_matmuls(program)
     batches: list[dict[Copy, int]] = [{}, {}]
     """The one that is due next, and the one that is filling."""
     for step in program.steps:
@@ -27,12 +44,16 @@ def set_deadlines(program: Program, sizes: Sizes) -> None:
         for copy in writes:
             if copy not in needed and copy.value.nbytes > limit * SMALL_SHARE:
                 (batches[1] if source is None else source)[copy] = whole or copy.value.nbytes
-        cotangent = next((copy for copy in writes if copy in needed and copy.value.shape), None)
+        cotangent = _cotangent(writes, needed)
         if isinstance(step, Run) and cotangent is not None:
             if batches[0] and _is_heavy(step):  # it has had this step's time in which to be sent
                 program.deadlines[cotangent], batches[0] = list(batches[0]), {}
             if not batches[0] and sum(batches[1].values()) > limit:
                 batches = [batches[1], {}]
+
+
+def _cotangent(made: list[Copy], needed: set[Copy]) -> Copy | None:
+    return next((copy for copy in made if copy in needed and copy.value.shape), None)
 
 
 def _is_heavy(run: Run) -> bool:

@@ -53,7 +53,7 @@ class Program:
     steps: list[Move | Run]
     results: list[Copy]
     deadlines: dict[Copy, list[Copy]] = field(default_factory=dict)
-    """Gradients that must exist before a cotangent is used. XLA would put them off, keeping all that they read."""
+    """What must exist before a cotangent is used. XLA would put it off, keeping all that it reads."""
 
     def walk(self) -> Iterator[Move | Run]:
         for step in self.steps:

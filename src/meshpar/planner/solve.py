@@ -142,4 +142,5 @@ def _shares(problem: Problem, bounds: Bounds, integral: bool) -> dict[int, np.nd
         result = optimize.linprog(
             costs, A_eq=matrix, b_eq=totals, method="highs-ds", options={"maxiter": bounds.iterations}
         )
-    return {v: result.x[places] for v, places in x.items()} if result.status == 0 else None
+    # At the branch limit `milp` gives its best so far, though its status says failure. `linprog` gives no point.
+    return None if result.x is None else {v: result.x[places] for v, places in x.items()}
