@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from meshpar.errors import ShardingError
-from meshpar.pipeline.schedule import Action, Schedule, forward_only
+from meshpar.pipeline.schedule import Schedule, forward_only
+from meshpar.pipeline.table import Action
 from meshpar.pipeline.validation import TimetableError, validate
 
 NAMES = ["gpipe", "1f1b", "interleaved", "zero_bubble"]

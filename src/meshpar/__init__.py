@@ -14,7 +14,7 @@ from meshpar.pipeline.schedule import Schedule
 from meshpar.pipeline.segment import segment
 from meshpar.report.plan import Plan
 from meshpar.rules import register_rule
-from meshpar.verify import verify
+from meshpar.verify.compare import verify
 
 __all__ = [
     "ANY",

@@ -15,7 +15,6 @@ from meshpar import compat
 from meshpar.annotate.patterns import parse_patterns
 from meshpar.errors import ShardingError, ShardingWarning
 from meshpar.lower.executable import argument_shardings, jitted
-from meshpar.lower.local import is_local, made_global
 from meshpar.lower.moving import jax_mesh_around, no_mesh_around, placed, usable_under
 from meshpar.lower.processes import check_same_plan
 from meshpar.lower.shortcut import Shortcut
@@ -94,8 +93,7 @@ class _Entry:
 
     def run(self, call: Call) -> Any:
         with no_mesh_around() as around:
-            leaves = list(map(made_global, call.leaves, self.shardings))
-            result = self.jitted(*call.structure.unflatten(placed(leaves, self.shardings, call.donated)))
+            result = self.jitted(*call.structure.unflatten(placed(call.leaves, self.shardings, call.donated)))
         result, traced, objects = usable_under(around, result), self.planned.traced, call.objects
         if objects:
             result, states = result
@@ -130,8 +128,7 @@ class Step:
         is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in call.leaves)
         if not is_traced:  # one process alone may trace, as for jax.eval_shape
             check_same_plan(entry.planned)
-        is_simple = entry.is_plain and not is_traced and not any(map(is_local, call.leaves, entry.shardings))
-        if is_simple and (self._mesh or default_mesh()) and jax_mesh_around() is None:
+        if entry.is_plain and not is_traced and (self._mesh or default_mesh()) and jax_mesh_around() is None:
             self._latest = (context, Shortcut(call, entry.shardings), entry.jitted)
         return entry.run(call)
 

@@ -11,6 +11,7 @@ from typing import Any
 from meshpar.annotate.patterns import Pattern
 from meshpar.annotate.spread import Spread
 from meshpar.errors import ShardingError
+from meshpar.graph.ir import Block
 from meshpar.layout.grid import Grid
 from meshpar.mesh import ProcessMesh
 from meshpar.pipeline.build import Pipelined, build_pipeline, pipeline_grid
@@ -50,6 +51,11 @@ class Planned:
     def line(self) -> Line:
         """Stands in where an op has no line of the user's."""
         return self.request.line
+
+    @property
+    def block(self) -> Block:
+        """The graph that was completed."""
+        return self.pipelined.block if self.pipelined else self.traced.block
 
 
 @contextmanager

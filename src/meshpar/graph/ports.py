@@ -12,9 +12,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from meshpar.graph.ir import CHECKPOINT, COND, SCAN, WHILE, Op, Value
+from meshpar.graph.ir import CHECKPOINT, COND, PIPELINE, SCAN, WHILE, Op, Value
 
 OUTSIDE = -1
+COUNTS = {SCAN: ("consts", "carry"), WHILE: ("test_consts", "body_consts")}
+"""The parameters that count a loop's leading operands, in order."""
 
 
 class End(NamedTuple):
@@ -42,6 +44,13 @@ class Port:
 
     def targets(self, op: Op) -> list[Value]:
         return [(op.outputs if r == OUTSIDE else op.regions[r].params)[i] for r, i in self.writes]
+
+
+def turns(op: Op, of_while: int = 1) -> int:
+    """How often its regions run."""
+    if op.name in (SCAN, PIPELINE):
+        return op.params["length" if op.name == SCAN else "slices"]
+    return of_while if op.name == WHILE else 1
 
 
 def _port(reads: Iterable[tuple[int, int]], writes: Iterable[tuple[int, int]], stacked: bool = False) -> Port:

@@ -7,7 +7,7 @@ import numpy as np
 
 from meshpar.graph.indexing import batch_row_indices
 from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, WHILE, Block, Op, Value
-from meshpar.graph.ports import OUTSIDE, End, ports
+from meshpar.graph.ports import COUNTS, OUTSIDE, End, ports
 from meshpar.graph.repeats import as_repeat
 from meshpar.graph.shifts import as_slices, fuse_shifts
 from meshpar.graph.sinking import sink_broadcasts
@@ -138,7 +138,7 @@ def _narrow(op: Op, wanted: Sequence[bool]) -> None:
     def keep(values: list[Value], region: int, ends: set[End]) -> list[Value]:
         return [value for i, value in enumerate(values) if (region, i) in ends]
 
-    start, counts = 0, {SCAN: ("consts", "carry"), WHILE: ("test_consts", "body_consts")}.get(op.name, ())
+    start, counts = 0, COUNTS.get(op.name, ())
     params: dict[str, Any] = dict(op.params)
     for name in counts:
         params[name] = sum((OUTSIDE, start + i) in reads for i in range(op.params[name]))

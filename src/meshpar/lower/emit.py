@@ -29,7 +29,7 @@ def run_program(program: Program, args: Sequence[Any], device: Device) -> list[A
                 x = read(step.source) if step.after is None else _held_back(read(step.source), read(step.after))[0]
                 env[step.target] = _move(step, x, device)
         else:
-            with at_site(step.op.site):
+            with at_site(step.site):
                 env.update(zip(step.results, run_op(step, list(map(read, step.operands)), device), strict=True))
             for result in filter(program.deadlines.__contains__, step.results):
                 tied = [result, *program.deadlines[result]]

@@ -8,23 +8,39 @@ from typing import Any
 import jax
 import numpy as np
 
+from meshpar.annotate.trees import is_key
 from meshpar.mesh import use_default_mesh
 
 
 def is_placed(x: Any, sharding: jax.NamedSharding) -> bool:
-    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.sharding == sharding
+    return _is_concrete(x) and x.sharding == sharding
 
 
 def placed(leaves: Sequence[Any], shardings: Sequence[jax.NamedSharding], donated: Sequence[bool] = ()) -> list[Any]:
     """`leaves` on the mesh. Each that is to be `donated` has memory of its own, so that nothing else is freed."""
-    found, uses = list(leaves), collections.Counter(map(id, leaves))
-    for i, (x, to, is_donated) in enumerate(zip(leaves, shardings, donated)):
+    found, uses = list(map(_made_global, leaves, shardings)), collections.Counter(map(id, leaves))
+    for i, (x, to, is_donated) in enumerate(zip(found, shardings, donated)):
         if is_donated and _is_concrete(x) and (uses[id(x)] > 1 or (would_share(x, to) and not _is_like(x, to))):
             found[i] = own_copy(x)
     moving = [i for i, x in enumerate(found) if not (isinstance(x, jax.core.Tracer) or is_placed(x, shardings[i]))]
     for i, array in zip(moving, jax.device_put([found[i] for i in moving], [shardings[i] for i in moving])):
         found[i] = array
     return found
+
+
+def is_local(x: Any, to: jax.NamedSharding) -> bool:
+    """Whether `x` lies on this process's devices alone, though the mesh spans several."""
+    return not to.is_fully_addressable and _is_concrete(x) and x.is_fully_addressable
+
+
+def _made_global(x: Any, to: jax.NamedSharding) -> Any:
+    """JAX moves neither keys nor committed arrays to other processes. From the host it does, and checks them equal."""
+    if not is_local(x, to):
+        return x
+    if is_key(x.dtype):
+        data = jax.device_put(np.asarray(jax.random.key_data(x)), to)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    return np.asarray(x) if x.committed else x
 
 
 def own_copy(x: Any) -> Any:

@@ -7,7 +7,6 @@ import jax
 
 from meshpar.errors import ShardingError
 from meshpar.lower.executable import argument_shardings
-from meshpar.lower.local import made_global
 from meshpar.lower.moving import no_mesh_around, own_copy, placed, usable_under, would_share
 from meshpar.lower.processes import check_same_plan
 from meshpar.planned import Planned
@@ -42,9 +41,8 @@ def place(planned: Planned, args: Sequence[Any], kwargs: Mapping[str, Any]) -> t
     check_same_plan(planned)
     with no_mesh_around() as around:
         shardings = argument_shardings(planned)
-        leaves = list(map(made_global, call.leaves, shardings))
         # The originals must outlive a donation of what is returned.
-        leaves = placed([own_copy(x) if would_share(x, to) else x for x, to in zip(leaves, shardings)], shardings)
+        leaves = placed([own_copy(x) if would_share(x, to) else x for x, to in zip(call.leaves, shardings)], shardings)
     arrays = call.structure.unflatten(usable_under(around, leaves))
     return call.with_statics(call.form.build(arrays, into=call.objects)[0])
 
@@ -82,4 +80,4 @@ def _on(mesh: jax.sharding.Mesh, x: Any) -> Any:
     own = getattr(x, "sharding", None)
     fits = isinstance(own, jax.NamedSharding) and own.mesh.shape == mesh.shape
     to = jax.NamedSharding(mesh, x.sharding.spec if fits else jax.P())
-    return placed([made_global(x, to)], [to])[0]
+    return placed([x], [to])[0]

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from meshpar.lower.moving import is_placed
+from meshpar.lower.moving import is_local, is_placed
 from meshpar.trace.call import Call
 
 _FORM = operator.attrgetter("aval", "sharding")
@@ -27,7 +27,7 @@ class Shortcut:
         self._targets = [shardings[i] for i in self._moving]
         self._looks = [_look(call.leaves[i]) for i in self._moving]
         self._donates = any(call.donated)
-        self._usable = not any(call.donated[i] for i in self._moving)
+        self._usable = not any(call.donated[i] or is_local(call.leaves[i], shardings[i]) for i in self._moving)
         trees = call.structure.children()
         ends = list(itertools.accumulate((tree.num_leaves for tree in trees), initial=0))
         spans = enumerate(zip(trees, map(slice, ends, ends[1:])))

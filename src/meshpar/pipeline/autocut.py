@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from meshpar.errors import ShardingError
-from meshpar.graph.ir import COND, SCAN, WHILE, Op, Value
+from meshpar.graph.ir import COND, SCAN, Op, Value
+from meshpar.graph.ports import turns
 from meshpar.pipeline.stacks import Cut
 from meshpar.planner.network import ASSUMED_ITERATIONS
 from meshpar.rules import Rules
@@ -32,8 +33,7 @@ class Place(NamedTuple):
 def cost_of(op: Op, rules: Rules, matmuls_only: bool = False) -> float:
     if op.regions:
         costs = [sum(cost_of(inner, rules, matmuls_only) for inner in region.ops) for region in op.regions]
-        turns = op.params["length"] if op.name == SCAN else ASSUMED_ITERATIONS if op.name == WHILE else 1
-        return max(costs) if op.name == COND else turns * sum(costs)
+        return max(costs) if op.name == COND else turns(op, ASSUMED_ITERATIONS) * sum(costs)
     return rules.of(op).flops or (0 if matmuls_only else sum(math.prod(value.shape) for value in op.outputs))
 
 

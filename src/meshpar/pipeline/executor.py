@@ -20,6 +20,7 @@ from jax import Array, lax
 from meshpar.annotate.trees import is_key
 from meshpar.graph.ports import OUTSIDE, End, Port
 from meshpar.layout.layout import with_placements
+from meshpar.pipeline.table import TURN
 from meshpar.pipeline.wiring import Slot, Wiring, raw_type
 from meshpar.planner.program import Program, Run
 from meshpar.spmd.device import Device, identity
@@ -27,7 +28,6 @@ from meshpar.spmd.reshard import on_raw_keys, put_together, take_apart
 
 RunProgram = Callable[[Program, Sequence[Any], Device], list[Any]]
 Buffers = dict[Slot, Array]
-_ORDER = {"F": 0, "B": 1, "I": 1, "W": 2}
 _ACCUMULATE: dict[Any, Callable[[Any, Any], Array]] = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
 
 
@@ -91,10 +91,10 @@ class _Executor:
         for t, tick in enumerate(schedule.ticks):
             for rank, actions in enumerate(tick):
                 for kind, stage, microbatch in actions:
-                    table[rank, t, _ORDER[kind]] = stage, microbatch
+                    table[rank, t, TURN[kind]] = stage, microbatch
                     if kind != "W":
                         receiver = (rank + (1 if kind == "F" else -1)) % schedule.ranks
-                        table[receiver, t + 1, 3 + _ORDER[kind]] = stage, microbatch
+                        table[receiver, t + 1, 3 + TURN[kind]] = stage, microbatch
         return table[:, :-1]
 
     def _tick(self, buffers: Buffers, turns: Array) -> Buffers:
@@ -114,7 +114,7 @@ class _Executor:
             state = [done, *(buffers[slot] for slot in written)]
             is_turn = (turns[row, 0] == stage) & (done >= 0)
             done, *state = (
-                branch(*state) if self._is_always(stage) else lax.cond(is_turn, branch, lambda *s: list(s), *state)
+                branch(*state) if self._is_always() else lax.cond(is_turn, branch, lambda *s: list(s), *state)
             )
             buffers.update(zip(written, state))
 
@@ -122,22 +122,22 @@ class _Executor:
             early = [port for port in wiring.wires if port in wiring.rings and port.reads[0].region == region]
             if early:
                 on_turn(
-                    3 + _ORDER[kind],
+                    3 + TURN[kind],
                     stage,
                     functools.partial(self._receive, early, arrived),
                     [wiring.rings[p] for p in early],
                 )
-        for region in sorted(range(len(sections)), key=lambda r: (_ORDER[sections[r].kind], sections[r].stage)):
+        for region in sorted(range(len(sections)), key=lambda r: (TURN[sections[r].kind], sections[r].stage)):
             written = [self._written(End(region, i)) for i in range(len(wiring.run.regions[region].results))]
             kind, stage = sections[region]
-            on_turn(_ORDER[kind], stage, functools.partial(self._section, region, arrived), written)
+            on_turn(TURN[kind], stage, functools.partial(self._section, region, arrived), written)
         for slot, pairs in wiring.pairs.items():
             # Always true. It keeps the exchange at the end of the tick; between two sections it is a second barrier.
             held_back = jnp.where(done >= 0, buffers[slot], jnp.zeros_like(buffers[slot]))
             buffers[slot] = self._device.permute(held_back, self._grid.stages, list(pairs.items()))
         return buffers
 
-    def _is_always(self, stage: int) -> bool:
+    def _is_always(self) -> bool:
         """Gradient accumulation has one section, which runs in every tick."""
         schedule = self._loop.schedule
         return schedule.ranks == 1 and len(self._loop.sections) == 1 and len(schedule.ticks) == schedule.microbatches
@@ -187,7 +187,7 @@ class _Executor:
         wiring, grid, delivered = self._wiring, self._grid, {}
         for slot in wiring.slots("weights"):
             pieces = {rank: _raw(operands[port.reads[0].position]) for rank, port in slot.users.items()}
-            port, absent = next(iter(slot.users.values())), jnp.zeros_like(next(iter(pieces.values())))
+            port, absent = slot.port, jnp.zeros_like(next(iter(pieces.values())))
             stack = jnp.stack([pieces.get(rank, absent) for rank in range(self._loop.schedule.ranks)])
             layouts = wiring.target(port.writes[0]).layout, wiring.source(port.reads[0]).layout
             whole = put_together(self._device.all_to_all(stack, grid.stages), *layouts, grid.stages, grid.sizes)
@@ -204,7 +204,7 @@ class _Executor:
 
         @functools.cache
         def finished(slot: Slot) -> Array:
-            port = next(iter(slot.users.values()))
+            port = slot.port
             inside, x = wiring.source(port.reads[0]), buffers[slot]
             if isinstance(inside.layout[-1], str):
                 return x.astype(inside.value.dtype)
@@ -215,7 +215,7 @@ class _Executor:
         @functools.cache
         def returned(slot: Slot) -> Array:
             """Row r is this rank's piece of what rank r holds."""
-            cut = wiring.target(next(iter(slot.users.values())).writes[0]).layout
+            cut = wiring.target(slot.port.writes[0]).layout
             held = with_placements(cut, [(axis, None) for axis in grid.stages])
             return on_raw_keys(
                 lambda x: self._device.all_to_all(take_apart(x, held, cut, grid.stages, grid.sizes), grid.stages),

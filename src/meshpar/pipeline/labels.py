@@ -14,7 +14,7 @@ from meshpar.source import caller
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageScope:
     number: int
 
 
@@ -29,7 +29,7 @@ def stage(i: int) -> Iterator[None]:
     """
     if not is_integer(i) or i < 0:
         raise ShardingError(f"mp.stage at {caller()} got {i!r}; stages are numbered with Python integers from 0.")
-    with labelled(f"stage_{i}", Stage(int(i))):
+    with labelled(f"stage_{i}", StageScope(int(i))):
         yield
 
 
@@ -53,7 +53,7 @@ class Labels:
         return next(iter(inner), own)
 
     def _own(self, op: Op) -> int | None:
-        if (given := op.site.innermost(Stage)) is not None:
+        if (given := op.site.innermost(StageScope)) is not None:
             return given.number
         scope = op.site.innermost(OpScope)
         mesh = op.params["annotation"].spec.mesh if op.name == ANNOTATION else scope.mesh if scope else None

@@ -12,8 +12,8 @@ from dataclasses import replace
 import jax.numpy as jnp
 
 from meshpar.graph.copying import copy_op, copy_value, renamed
-from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, WHILE, Block, Op, Value
-from meshpar.graph.ports import OUTSIDE, ports
+from meshpar.graph.ir import ANNOTATION, CHECKPOINT, SCAN, Block, Op, Value
+from meshpar.graph.ports import COUNTS, OUTSIDE, ports
 from meshpar.graph.simplify import prune
 from meshpar.layout.layout import Placement, Split
 from meshpar.pipeline.scans import separate, vectorised
@@ -161,7 +161,7 @@ class Phases:
 
         regions = [Block(written(b.params, r), self._ops(b.ops), read(b.results, r)) for r, b in enumerate(op.regions)]
         params, start = dict(op.params), 0
-        for name in {SCAN: ("consts", "carry"), WHILE: ("test_consts", "body_consts"), COND: ()}[op.name]:
+        for name in COUNTS.get(op.name, ()):
             params[name] = sum(len(reads[OUTSIDE, start + i]) for i in range(op.params[name]))
             start += op.params[name]
         return replace(

@@ -11,10 +11,8 @@ from meshpar.pictures.markup import Markup, fragment
 from meshpar.pictures.ranks import counted
 from meshpar.pictures.timeline import timeline_picture
 from meshpar.pipeline import table, timeline, timetables
-from meshpar.pipeline.table import Action, Table
+from meshpar.pipeline.table import Table
 from meshpar.pipeline.validation import validate
-
-__all__ = ["Action", "Schedule", "checked_name", "forward_only"]
 
 # A table this large takes some 20 seconds to build.
 MOST_SLOTS = 2**20

@@ -20,6 +20,8 @@ class Action(NamedTuple):
 Table = tuple[tuple[tuple[Action, ...], ...], ...]
 
 COST = {"F": 1, "B": 2, "I": 1, "W": 1}
+TURN = {"F": 0, "B": 1, "I": 1, "W": 2}
+"""The order within a tick."""
 _HELD = {"F": 1, "B": -1, "I": 0, "W": -1}
 _MOST_TICKS_SHOWN = 48
 _MOST_RANKS_SHOWN = 8

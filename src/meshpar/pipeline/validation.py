@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from meshpar.pipeline.table import Action, Table, grid
-
-_PHASE = {"F": 0, "B": 1, "I": 1, "W": 2}
+from meshpar.pipeline.table import TURN, Action, Table, grid
 
 
 class TimetableError(RuntimeError):
@@ -26,7 +24,7 @@ def validate(table: Table, kinds: str, *, ranks: int, microbatches: int, virtual
             return f"is not among the {'/'.join(kinds)} actions of {stages} stages and {microbatches} microbatches"
         if stage % ranks != rank:
             return f"belongs on rank {stage % ranks}"
-        if _PHASE[kind] <= phase:
+        if TURN[kind] <= phase:
             return "breaks the order within a tick: at most one F, then one B or I, then one W"
         due = len(ran[kind][stage])
         if microbatch != due:
@@ -49,7 +47,7 @@ def validate(table: Table, kinds: str, *, ranks: int, microbatches: int, virtual
             for action in cell:
                 if problem := fault(action, tick, rank, phase):
                     raise TimetableError(f"{action} at tick {tick} {problem}.\n{grid(table, (tick, rank))}")
-                phase = _PHASE[action.kind]
+                phase = TURN[action.kind]
                 ran[action.kind][action.stage].append(tick)
 
     for kind in kinds:

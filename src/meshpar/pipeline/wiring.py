@@ -17,7 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshpar.graph.ports import OUTSIDE, End, Port
-from meshpar.graph.site import Site
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import Layout, Shape, Split, local_shape
 from meshpar.layout.traffic import ALL_TO_ALL, PERMUTE, Transfer, sent_per_byte
@@ -33,6 +32,11 @@ class Slot:
     """How many microbatches it holds."""
     users: dict[int, Port] = field(default_factory=dict)
     """By rank."""
+
+    @property
+    def port(self) -> Port:
+        """Any of its users: they agree in all but their rank."""
+        return next(iter(self.users.values()))
 
     @property
     def nbytes(self) -> int:
@@ -146,8 +150,7 @@ class Wiring:
         self.rings[port] = self._pools["rings"].claim(shape, dtype, None, rank, port, depth)
 
     def _is_forward(self, wire: Slot) -> bool:
-        (port,) = wire.users.values()
-        return self.loop.sections[port.reads[0].region].kind == "F"
+        return self.loop.sections[wire.port.reads[0].region].kind == "F"
 
     def slots(self, pool: str) -> list[Slot]:
         return list(self.pairs) if pool == "wires" else self._pools[pool].slots
@@ -157,43 +160,19 @@ class Wiring:
         """What a device holds throughout the loop."""
         return sum(slot.nbytes for pool in self._pools for slot in self.slots(pool))
 
-    def _site(self, slot: Slot, entering: bool) -> Site | None:
-        """Of an op that uses what enters in the slot, or that makes what is sent in it."""
-        port = next(iter(slot.users.values()))
-        if entering:
-            return self._user(port)
-        while (value := self.source(port.reads[0]).value).producer is None:  # a stage only hands it on
-            region = port.reads[0].region
-            params = self.run.op.regions[region].params if region != OUTSIDE else []
-            if value not in params:
-                return None
-            port = next(other for other in self.ports if End(region, params.index(value)) in other.writes)
-        return value.producer.site
-
-    def _user(self, port: Port) -> Site | None:
-        readers = ((self.target(end).value, self.run.op.regions[end.region].ops) for end in port.writes)
-        return next((op.site for value, ops in readers for op in ops if value in op.inputs), None)
-
-    def transfers(self) -> Iterator[tuple[Transfer, Site | None]]:
-        axes, ranks = self.grid.stages, self.loop.schedule.ranks
+    def transfers(self) -> Iterator[tuple[Transfer, Port]]:
+        """Each with one of the ports that it serves."""
+        axes, schedule = self.grid.stages, self.loop.schedule
+        rate = sent_per_byte(ALL_TO_ALL, schedule.ranks)
         for slot in self.slots("weights"):
-            yield (
-                Transfer(ALL_TO_ALL, axes, slot.shape, slot.nbytes * sent_per_byte(ALL_TO_ALL, ranks)),
-                self._site(slot, True),
-            )
+            yield Transfer(ALL_TO_ALL, axes, slot.shape, slot.nbytes * rate), slot.port
         for slot in self.pairs:
-            yield (
-                Transfer(PERMUTE, axes, slot.shape[1:], slot.nbytes, len(self.loop.schedule.ticks)),
-                self._site(slot, False),
-            )
+            yield Transfer(PERMUTE, axes, slot.shape[1:], slot.nbytes, len(schedule.ticks)), slot.port
         for slot in self.slots("totals"):
-            port = next(iter(slot.users.values()))
-            outside = self.target(port.writes[0])
-            if self.is_spread(outside.layout) and not port.chunks:
-                sent = (
-                    slot.nbytes * outside.value.dtype.itemsize // slot.dtype.itemsize * sent_per_byte(ALL_TO_ALL, ranks)
-                )
-                yield Transfer(ALL_TO_ALL, axes, slot.shape, sent), self._site(slot, False)
+            outside = self.target(slot.port.writes[0])
+            if self.is_spread(outside.layout) and not slot.port.chunks:
+                sent = slot.nbytes * outside.value.dtype.itemsize // slot.dtype.itemsize * rate
+                yield Transfer(ALL_TO_ALL, axes, slot.shape, sent), slot.port
 
 
 def raw_type(dtype: Any) -> jax.ShapeDtypeStruct:

@@ -20,11 +20,11 @@ def set_loss_deadline(program: Program, held: int, sizes: Sizes) -> None:
     """What the forward pass boils down from a large tensor, for the results alone, is due at the first cotangent."""
     needed, due = _read_by_matmuls(program), list[Copy]()
     for run in (step for step in program.steps if isinstance(step, Run)):
-        if run.op.site.phase == "backward" and _is_heavy(run):
+        if run.site.phase == "backward" and _is_heavy(run):
             if due and (cotangent := _cotangent(run.results, needed)):
                 program.deadlines.setdefault(cotangent, []).extend(due)
                 return
-        elif run.op.site.phase == "forward" and needed.isdisjoint(run.results):
+        elif run.site.phase == "forward" and needed.isdisjoint(run.results):
             read = max((local_bytes(copy, sizes) for copy in run.operands), default=0)
             if read > LARGE_SHARE * held:
                 due += [copy for copy in run.results if 0 < local_bytes(copy, sizes) < LARGE_SHARE * read]
@@ -36,8 +36,8 @@ def set_gradient_deadlines(program: Program, held: int) -> None:
     batches: list[dict[Copy, int]] = [{}, {}]
     """The one that is due next, and the one that is filling."""
     for step in program.steps:
-        reads, writes = ([step.source], [step.target]) if isinstance(step, Move) else (step.operands, step.results)
-        if (step.site if isinstance(step, Move) else step.op.site).phase != "backward":
+        reads, writes = step.operands, step.results
+        if step.site.phase != "backward":
             continue
         source = next((batch for batch in batches if any(copy in batch for copy in reads)), None)
         whole = sum(batch.pop(copy, 0) for batch in batches for copy in reads)
@@ -56,15 +56,13 @@ def _cotangent(made: list[Copy], needed: set[Copy]) -> Copy | None:
     return next((copy for copy in made if copy in needed and copy.value.shape), None)
 
 
-def _is_heavy(run: Run) -> bool:
-    return run.op.site.phase != "update" and (run.rule is None or bool(run.rule.flops))
+def _is_heavy(step: Move | Run) -> bool:
+    return isinstance(step, Run) and step.site.phase != "update" and (step.rule is None or bool(step.rule.flops))
 
 
 def _read_by_matmuls(program: Program) -> set[Copy]:
     needed: set[Copy] = set()
     for step in reversed(program.steps):
-        if isinstance(step, Move):
-            needed.update([step.source] if step.target in needed else [])
-        elif _is_heavy(step) or not needed.isdisjoint(step.results):
+        if _is_heavy(step) or not needed.isdisjoint(step.results):
             needed.update(step.operands)
     return needed

@@ -22,14 +22,6 @@ def local_bytes(copy: Copy, sizes: Sizes) -> int:
     return copy.value.nbytes // piece_count(copy.layout, sizes)
 
 
-def _reads(step: Move | Run) -> list[Copy]:
-    return step.operands if isinstance(step, Run) else [step.source]
-
-
-def _writes(step: Move | Run) -> list[Copy]:
-    return step.results if isinstance(step, Run) else [step.target]
-
-
 def _needs_buffers(step: Move | Run) -> bool:
     """Whether it is a kernel of its own, which reads and writes whole arrays."""
     if isinstance(step, Move):
@@ -41,14 +33,14 @@ def _stored(program: Program, sizes: Sizes) -> list[tuple[list[Copy], list[Copy]
     """For each step, the stored copies that it reads and those that it writes."""
     readers: dict[Copy, list[Move | Run]] = {}
     for step in program.steps:
-        for copy in dict.fromkeys(_reads(step)):
+        for copy in dict.fromkeys(step.operands):
             readers.setdefault(copy, []).append(step)
     fused: dict[Copy, list[Copy]] = {}
     results, found = set(program.results), []
     for step in program.steps:
-        sources = list(dict.fromkeys(source for copy in _reads(step) for source in fused.get(copy, [copy])))
+        sources = list(dict.fromkeys(source for copy in step.operands for source in fused.get(copy, [copy])))
         held = sum(local_bytes(source, sizes) for source in sources)
-        for copy in _writes(step):
+        for copy in step.results:
             users, size = readers.get(copy, []), local_bytes(copy, sizes)
             if _needs_buffers(step) or copy in results or 2 * size < held > 1024:
                 continue
@@ -57,7 +49,7 @@ def _stored(program: Program, sizes: Sizes) -> list[tuple[list[Copy], list[Copy]
             is_cheap = len(users) == 1 or (held <= 1.1 * size and not is_costly)  # each reader may do it again
             if is_view or (is_cheap and not any(map(_needs_buffers, users))):
                 fused[copy] = sources
-        found.append((sources, [copy for copy in _writes(step) if copy not in fused]))
+        found.append((sources, [copy for copy in step.results if copy not in fused]))
     return found
 
 

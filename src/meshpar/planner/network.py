@@ -9,8 +9,8 @@ from typing import Any
 
 from meshpar.annotate.patterns import Leaf
 from meshpar.annotate.primitive import Annotation
-from meshpar.graph.ir import ANNOTATION, KERNEL, PIPELINE, SCAN, WHILE, Block, Op, Value
-from meshpar.graph.ports import OUTSIDE, Port, ports
+from meshpar.graph.ir import ANNOTATION, KERNEL, PIPELINE, Block, Op, Value
+from meshpar.graph.ports import OUTSIDE, Port, ports, turns
 from meshpar.layout.layout import Choice, Split
 from meshpar.rules import Rule, Rules, make_rule
 from meshpar.rules.rule import ANY_REDUCTION, every_dim
@@ -123,7 +123,9 @@ class Network:
             if op.regions:
                 self.of_op[op] = [self._add_port(op, port, weight, in_stage) for port in ports(op)]
                 for region in op.regions:
-                    self._add_block(region, weight * _repeats(op), in_stage or op.name == PIPELINE)
+                    self._add_block(
+                        region, weight * max(turns(op, ASSUMED_ITERATIONS), 1), in_stage or op.name == PIPELINE
+                    )
                 continue
             tensors, said = op.inputs + op.outputs, []
             if op.name == KERNEL:
@@ -160,9 +162,3 @@ class Network:
 
     def annotated(self) -> Iterator[tuple[Annotation, Value]]:
         return (pair for node in self.nodes for pair in node.said)
-
-
-def _repeats(op: Op) -> float:
-    if op.name == SCAN:
-        return max(op.params["length"], 1)
-    return op.params["slices"] if op.name == PIPELINE else ASSUMED_ITERATIONS if op.name == WHILE else 1

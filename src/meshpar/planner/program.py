@@ -36,6 +36,14 @@ class Move:
     after: Copy | None = None
     """Held back until this cotangent exists, so that XLA cannot merge it with an earlier, equal move."""
 
+    @property
+    def operands(self) -> list[Copy]:
+        return [self.source]
+
+    @property
+    def results(self) -> list[Copy]:
+        return [self.target]
+
 
 @dataclass(eq=False, slots=True)
 class Run:
@@ -45,6 +53,10 @@ class Run:
     rule: Rule | None = None
     option: Option | None = None
     regions: list[Program] = field(default_factory=list)
+
+    @property
+    def site(self) -> Site:
+        return self.op.site
 
 
 @dataclass(eq=False)

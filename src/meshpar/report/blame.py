@@ -91,7 +91,7 @@ def _planned_with(planned: Planned, identity: Hashable, spec: Spec | None) -> Pl
             return annotation
         return Annotation(spec, annotation.role, annotation.line, annotation.name) if spec else None
 
-    block = copy_block(planned.pipelined.block if planned.pipelined else planned.traced.block)
+    block = copy_block(planned.block)
     for op in block.walk():
         if op.name == ANNOTATION:  # with this spec and role it demands nothing, not even that a sum be finished
             op.params = {

@@ -6,12 +6,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from meshpar.graph.ir import PIPELINE, SCAN
+from meshpar.graph.ir import PIPELINE
+from meshpar.graph.ports import turns
 from meshpar.graph.site import Site
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import local_shape
 from meshpar.layout.traffic import Transfer
 from meshpar.pipeline.wiring import Wiring
+from meshpar.planner.choices import Choices
+from meshpar.planner.network import Node
 from meshpar.planner.program import Move, Program, Run
 from meshpar.source import Line, short_name
 
@@ -77,14 +80,9 @@ def visits(program: Program, grid: Grid, count: int = 1, share: float = 1.0) -> 
     for step in program.steps:
         yield Visit(step, count, share)
         if isinstance(step, Run):
-            name, params = step.op.name, step.op.params
-            repeats = params["length"] if name == SCAN else params["slices"] if name == PIPELINE else 1
+            ranks = grid.size(grid.stages) if step.op.name == PIPELINE else 1
             for region in step.regions:
-                yield from visits(region, grid, count * repeats, share / grid.size(grid.stages * (name == PIPELINE)))
-
-
-def site_of(step: Move | Run) -> Site:
-    return step.site if isinstance(step, Move) else step.op.site
+                yield from visits(region, grid, count * turns(step.op), share / ranks)
 
 
 def line_of(site: Site, fallback: Line) -> Line:
@@ -95,28 +93,34 @@ def source_text(line: Line) -> str:
     return f"{line.file}:{line.number}" if line.file.endswith(short_name(line.file)) else str(line)  # a notebook's cell
 
 
-def _transfers(step: Move | Run, grid: Grid) -> list[tuple[Transfer, Site | None]]:
+def _transfers(step: Move | Run, choices: Choices) -> list[tuple[Transfer, Site]]:
+    grid = choices.costs.grid
     if isinstance(step, Move):
         value = step.source.value
         shape = local_shape(value.shape, step.source.layout, grid.sizes)
-        return [(Transfer(step.step.kind, step.step.axes, shape, step.step.sent * value.nbytes), None)]
+        return [(Transfer(step.step.kind, step.step.axes, shape, step.step.sent * value.nbytes), step.site)]
     if step.op.name == PIPELINE:
-        return list(Wiring(step, grid).transfers())
-    return [(transfer, None) for transfer in step.option.transfers] if step.option else []
+        nodes = {node.port: node for node in choices.network.of_op[step.op]}
+        return [(transfer, _site_of_port(nodes[port], choices)) for transfer, port in Wiring(step, grid).transfers()]
+    return [(transfer, step.site) for transfer in step.option.transfers] if step.option else []
 
 
-def collectives(program: Program, grid: Grid, fallback: Line) -> list[Collective]:
-    found, halos = [], set()
+def _site_of_port(node: Node, choices: Choices) -> Site:
+    """The op that uses a weight, or that makes what a stage sends."""
+    return choices.maker(node.reads[0]) if node.reads[0] in choices.network.staged else choices.user(node)
+
+
+def collectives(program: Program, choices: Choices, fallback: Line) -> list[Collective]:
+    grid, found, halos = choices.costs.grid, [], set()
     for step, times, share in visits(program, grid):
-        transfers = _transfers(step, grid)
+        transfers = _transfers(step, choices)
         if transfers and isinstance(step, Run) and step.op.name == "conv_general_dilated":
             # A kernel's gradient fetches the halo that the forward pass did, and XLA sends it once.
             halo = (step.operands[0], *transfers)
             transfers = [] if halo in halos and step.op.site.phase == "backward" else transfers
             halos.add(halo)
-        for (kind, axes, shape, sent, own_times), own_site in transfers:
+        for (kind, axes, shape, sent, own_times), site in transfers:
             if sent and (count := times * own_times):
-                site = own_site or site_of(step)
                 line, names = line_of(site, fallback), grid.describe(axes)
                 total, source = sent * count * share, source_text(line)
                 found.append(Collective(kind, names, shape, count, total, source, site.phase, line, step, share))

@@ -97,7 +97,7 @@ def _sent_card(summary: Summary) -> Markup:
 
 def _memory_card(summary: Summary) -> Markup:
     parts = [(_KIND_COLOURS[kind], size, f"{kind} {in_bytes(size)}") for kind, size in summary.memory.by_kind.items()]
-    site = figures.site_of(summary.memory.fullest) if summary.memory.fullest else NOWHERE
+    site = summary.memory.fullest.site if summary.memory.fullest else NOWHERE
     where = f"{site.phase}, at {site.line}" if site.line.number else ""
     return _card("div.card.wide", "Peak memory, estimated", in_bytes(summary.memory.peak), where, parts)
 
@@ -203,7 +203,7 @@ def _course(summary: Summary) -> Markup:
     memory, stretches, phase = summary.memory, [], "forward"
     for step, held in zip(summary.program.steps, memory.course):
         inside = [inner for region in step.regions for inner in region.walk()] if isinstance(step, Run) else []
-        phases = {figures.site_of(inner).phase for inner in inside or [step] if isinstance(inner, Run)}
+        phases = {inner.site.phase for inner in inside or [step] if isinstance(inner, Run)}
         # A move is drawn in the phase of the ops around it.
         phase = "forward and backward" if {"forward", "backward"} <= phases else min(phases, default=phase)
         stretches.append(Stretch(1 + len(inside), memory.arguments + held, phase))

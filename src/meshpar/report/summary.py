@@ -21,7 +21,7 @@ class Summary:
 
     @cached_property
     def collectives(self) -> list[figures.Collective]:
-        return figures.collectives(self.program, self.grid, self.planned.line)
+        return figures.collectives(self.program, self.planned.completion.choices, self.planned.line)
 
     @cached_property
     def bytes_sent(self) -> float:
