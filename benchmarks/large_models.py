@@ -72,16 +72,17 @@ def _mlp(p: Tree, h: Array, hint: Hint) -> Array:
     return (jax.nn.silu(gate) * up) @ _half(p["w_down"])
 
 
-def _experts(p: Tree, h: Array) -> Array:
+def _experts(p: Tree, h: Array, hint: Hint) -> Array:
     """Top-2 routing with a fixed capacity."""
     x, experts = h.reshape(-1, GROUP, h.shape[-1]), p["router"].shape[-1]
     gates, choice = jax.lax.top_k(jax.nn.softmax((x @ _half(p["router"])).astype(jnp.float32)), 2)
     chosen = jax.nn.one_hot(choice, experts, dtype=jnp.int32)
     place = chosen * jnp.cumsum(chosen.reshape(len(x), -1, experts), 1).reshape(chosen.shape) - 1
     slots = jax.nn.one_hot(place, int(2.5 * GROUP / experts), dtype=jnp.bfloat16)
-    sent = jnp.einsum("gsec,gsd->egcd", slots.sum(2), x)
-    gate, up = (jnp.einsum("egcd,edf->egcf", sent, _half(p[w])) for w in ("w_gate", "w_up"))
-    back = jnp.einsum("egcf,efd->egcd", jax.nn.silu(gate) * up, _half(p["w_down"]))
+    by_token, by_expert = "route batch slot embed", "expert source slot embed"
+    sent = hint(hint(jnp.einsum("gsec,gsd->egcd", slots.sum(2), x), by_token), by_expert)
+    gate, up = (hint(jnp.einsum("egcd,edf->egcf", sent, _half(p[w])), by_expert) for w in ("w_gate", "w_up"))
+    back = hint(hint(jnp.einsum("egcf,efd->egcd", jax.nn.silu(gate) * up, _half(p["w_down"])), by_expert), by_token)
     return jnp.einsum("gsec,egcd->gsd", (_half(gates)[..., None, None] * slots).sum(2), back).reshape(h.shape)
 
 
@@ -89,7 +90,7 @@ def _layer(hint: Hint, x: Array, p: Tree) -> tuple[Array, None]:
     x = hint(x, RESIDUAL)
     x = hint(x + _attention(p, hint(_norm(p["attn_norm"], x), RESIDUAL), hint), RESIDUAL)
     h = hint(_norm(p["mlp_norm"], x), RESIDUAL)
-    return hint(x + (_experts(p, h) if "router" in p else _mlp(p, h, hint)), RESIDUAL), None
+    return hint(x + (_experts(p, h, hint) if "router" in p else _mlp(p, h, hint)), RESIDUAL), None
 
 
 def llama(shape: Shape, mesh: dict[str, int], rows: int, scanned: bool = True, hint: Hint = no_hint) -> Workload:

@@ -23,7 +23,7 @@ from benchmarks import baseline, targets
 from benchmarks.hlo_traffic import collectives
 from benchmarks.large_models import LLAMA_8B, LLAMA_70B, MIXTRAL, Shape, llama
 
-EXPERT_RULES = {"batch": "fsdp", **baseline.TENSOR_PARALLEL}
+EXPERT_RULES = {"expert": "ep", "source": "fsdp", **baseline.TENSOR_PARALLEL}
 
 
 class Case(NamedTuple):
@@ -68,7 +68,8 @@ def asynchronous_share(text: str) -> float:
 
 
 def plain_figures(case: Case, mesh: Any, args: Any, target: str, expert: bool) -> Figures:
-    rules = {name: axis for name, axis in EXPERT_RULES.items() if axis in case.mesh}
+    rules: dict[str, Any] = {name: axis for name, axis in EXPERT_RULES.items() if axis in case.mesh}
+    rules["batch"] = tuple(axis for axis in case.mesh if axis in ("fsdp", "ep"))
     options = {"hint": baseline.hint_from(rules, mesh)} if expert else {}
     workload = llama(case.shape, case.mesh, case.rows, case.scanned, **options)
     shardings = baseline.pin_state(baseline.annotated(workload, mesh, args), mesh, args)
@@ -103,7 +104,7 @@ def measure(name: str, target: str, with_plain: bool) -> None:
         line + (f", {asynchronous_share(compiled.as_text()):.0%} asynchronous" if target == "h100" else ""), flush=True
     )
     for label, expert in (("an expert's constraints", True), ("the same annotations", False)):
-        if (expert or target == "h100") and with_plain and case.pipeline is None and not case.shape.experts:
+        if (expert or target == "h100") and with_plain and case.pipeline is None:
             theirs = plain_figures(case, mesh.to_jax(), args, target, expert)
             ratios = ", ".join(f"{what} {a / b:.2f}" for what, a, b in zip(Figures._fields, ours, theirs) if a == a)
             print(f"    over jax.jit with {label}: {ratios}", flush=True)
