@@ -1,0 +1,52 @@
+"""Other spellings of the same values, which steer XLA's back ends."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from meshpar.graph.ir import Op
+
+
+def held_back(x: Any, *awaited: Any) -> list[Any]:
+    """All of them again, with `x` not to be had before the others."""
+    x, *others = lax.optimization_barrier((x, *awaited))
+    # Some back ends drop the barrier before they merge equal ops or order them, but none drops a use of data.
+    firsts = [y.ravel()[0] for y in others if y.size and jnp.issubdtype(y.dtype, jnp.floating)]
+    if firsts and jnp.issubdtype(x.dtype, jnp.floating):
+        x = jnp.where(sum(jnp.isnan(first).astype(jnp.int32) for first in firsts) <= len(firsts), x, 0)  # always true
+    return [x, *others]
+
+
+def unfused(op: Op, results: Sequence[Any]) -> Sequence[Any]:
+    """An update that reads rows which it also writes must not be fused with a collective's extra dimension.
+
+    XLA's CPU back end would then do it in place, and read the new rows.
+    """
+    is_update = op.name.startswith(("dynamic_update_slice", "scatter")) and op.inputs[0].fill is None
+    return lax.optimization_barrier(results) if is_update else results
+
+
+def multiply_untransposed(matmul: Op, operands: Sequence[Any]) -> Sequence[Any]:
+    """Undoes the transpose of an operand that is larger than the result, if the result's order stays.
+
+    The two matmuls that read the gradient of grouped attention's scores then do not share a view of it. With one
+    example a device, the TPU back end stores a shared view and fuses the others. The GPU's stores each view.
+    """
+    operands, numbers = list(operands), [list(pair) for pair in matmul.params["dimension_numbers"]]
+    for side, value in enumerate(matmul.inputs):
+        transpose, is_large = value.producer, math.prod(value.shape) > math.prod(matmul.outputs[0].shape)
+        if transpose is None or transpose.name != "transpose" or not is_large:
+            continue
+        source = transpose.params["permutation"]
+        free = [old for dim, old in enumerate(source) if not any(dim in pair[side] for pair in numbers)]
+        if free == sorted(free):
+            operands[side] = lax.transpose(operands[side], np.argsort(source).tolist())
+            for pair in numbers:
+                pair[side] = tuple(source[dim] for dim in pair[side])
+            order = np.argsort(numbers[0][side])  # the operand's own, in which its summed dimensions merge
+            numbers[0] = [tuple(dims[i] for i in order) for dims in numbers[0]]
+    return matmul.bind(*operands, dimension_numbers=tuple(map(tuple, numbers)))
