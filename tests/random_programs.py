@@ -108,6 +108,14 @@ def _custom(x, g):
     return halved(x, g.w)
 
 
+def _trimmed(x, g):
+    """Most axes do not divide what is left."""
+    first = g.n % 2
+    part = _along(x, g.dim, first, x.shape[g.dim] - 1 + first)
+    part = jax.nn.softmax(part, g.n // 2 % 2 + 1) * 4 + (part @ part.mT).mean((1, 2), keepdims=True) / 9
+    return lax.pad(part, 0.5, _edges(g.dim, g.n % 3 % 2, 1 - g.n % 3 % 2, 0))
+
+
 LAYERS = {
     "matmul": lambda x, g: x @ g.w,
     "flat matmul": lambda x, g: (x.reshape(-1, x.shape[2]) @ g.w.T).reshape(x.shape),
@@ -122,6 +130,7 @@ LAYERS = {
     "roll": lambda x, g: jnp.roll(x, g.n - 3, g.dim),
     "shift": lambda x, g: lax.pad(x, 0.5, _edges(g.dim, g.n - 2, 2 - g.n, 0)),
     "shift in": lambda x, g: jnp.concatenate([jnp.cos(_along(x, g.dim, 0, 1)), _along(x, g.dim, 0, -1)], g.dim),
+    "trimmed": _trimmed,
     "reverse": lambda x, g: x + jnp.flip(x, g.dim) / 2,
     "strides": lambda x, g: lax.pad(_along(x, g.dim, g.n % 2, None, 2), 0.0, _edges(g.dim, 0, 1, 1)),
     "halves": lambda x, g: jnp.concatenate([part * (i - 0.5) for i, part in enumerate(jnp.split(x, 2, g.dim))], g.dim),

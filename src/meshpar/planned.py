@@ -19,6 +19,7 @@ from meshpar.pipeline.config import Pipeline
 from meshpar.planner.complete import Completion, complete
 from meshpar.planner.network import Boundary
 from meshpar.planner.strategies import resolve_strategies
+from meshpar.planner.widening import widen_uneven_slices
 from meshpar.rules import Rules
 from meshpar.source import Line
 from meshpar.trace import said
@@ -82,6 +83,7 @@ def plan_call(request: Request, call: Call, mesh: ProcessMesh) -> Planned:
     state = {result: param for result, param in pair_state(traced, call).items() if outputs[result] is None}
     boundary = Boundary(leaves, outputs, state)
     resolve_strategies(traced.block, boundary, grid, rules)
+    widen_uneven_slices(traced.block, boundary, grid, rules)
     pipelined = build_pipeline(traced.block, boundary, batch, pipeline, grid, rules) if pipeline else None
     for leaf, in_batch in zip(leaves, batch):
         if grid.stage_axis and not in_batch:  # at rest, each rank holds its share of every weight
