@@ -277,6 +277,7 @@ def _scaled(x, exponents):
 ALGEBRA = {
     "matmul": ("dot_general", lambda x, y: jnp.einsum("bij,bki->bkj", x, y), CUBE, normal(6, 3, 12)),
     "matmul of other types": ("dot_general", *each(lambda x: lax.dot(x[:2], x[0]), INTS, FLAGS, COMPLEX, BF16, FP8)),
+    "matmul into integers": ("dot_general", lambda x, y: lax.dot(x, y.T, preferred_element_type=np.int32), X, Y),
     "ragged": ("ragged_dot_general", with_gradient(lambda x, w: lax.ragged_dot(x, w, GROUPS)), X.T, normal(6, 6, 2)),
     "ragged past the end": ("ragged_dot_general", lambda x, w: lax.ragged_dot(x, w, 2 * GROUPS), X.T, normal(6, 6, 1)),
     "ragged by example": ("ragged_dot_general", _ragged_by_example, CUBE, normal(6, 2, 3), abs(INTS[:, :6]) // 2),

@@ -93,3 +93,11 @@ def test_mutable_reference_inside_the_step():
 
     x = normal(8, 6)
     assert_close(mp.jit(through_a_reference, MESH, specs={"x": ["dp", "tp"]})(x), plain(through_a_reference, x))
+
+
+def test_rows_of_a_type_with_no_zero():
+    def rows(scales, i):
+        return [part.astype(np.float32) for part in (scales[i], scales[i[1]], scales[3], jnp.roll(scales, 1, 0))]
+
+    args = (2 ** np.round(normal(64, 6))).astype(jnp.float8_e8m0fnu), np.array([1, 60])
+    assert_close(mp.jit(rows, MESH, specs={"scales": ["dp", "tp"]})(*args), plain(rows, *args))

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from meshpar.graph.ir import Op
@@ -13,7 +14,12 @@ from meshpar.rules.windows import with_halo
 
 
 def _summed(op: Op, labels: list[Any]) -> dict[str, Any]:
-    return {"reduced": dict.fromkeys(labels, "sum")} if holds_partial_sums(op.outputs[0].dtype) else {"whole": labels}
+    dtype = op.outputs[0].dtype
+    # With an integer `preferred_element_type`, each part of a sum of floats would lose its fraction.
+    truncates = jnp.issubdtype(dtype, jnp.integer) and any(jnp.issubdtype(v.dtype, jnp.inexact) for v in op.inputs)
+    return (
+        {"whole": labels} if truncates or not holds_partial_sums(dtype) else {"reduced": dict.fromkeys(labels, "sum")}
+    )
 
 
 def matmul_labels(op: Op, numbers: Any) -> tuple[list[list[Any]], list[Any], list[Any]]:

@@ -33,7 +33,7 @@ def _multiply_locally(local: Local, lhs: Array, rhs: Array, sizes: Array) -> lis
     (dim,), (lhs_summed, rhs_summed) = numbers.lhs_ragged_dimensions, numbers.dot_dimension_numbers[0]
     if local.axes(dim):
         rows = local.device.positions(local.operands[0], dim, op.inputs[0].shape[dim])
-        ends = (rows < jnp.cumsum(sizes, -1)[..., None]).sum(-1, sizes.dtype)
+        ends = (lax.expand_dims(rows, range(sizes.ndim)) < jnp.cumsum(sizes, -1)[..., None]).sum(-1, sizes.dtype)
         sizes = jnp.diff(ends, prepend=jnp.zeros_like(ends[..., :1]))
     if dim in lhs_summed:
         axes = local.result_axes(0)

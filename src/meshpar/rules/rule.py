@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from meshpar.graph.ir import Op, Value
@@ -121,6 +122,8 @@ def make_rule(
     numbers: dict[Hashable, int] = {}
     sizes: list[int] = []
     unsplit = set()
+    if reduced and any(value.dtype == jnp.float8_e8m0fnu for value in outputs):
+        whole, reduced = [*whole, *reduced], None  # this type has no zero for the other devices to add
 
     def factor(label: Hashable, size: int) -> int:
         number = numbers.setdefault(object() if label is None else label, len(sizes))
