@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import NamedSharding, P, lax
-from jax.experimental import checkify, io_callback
+from jax.experimental import checkify, io_callback, pallas
 from jax.sharding import AxisType
 
 import meshpar as mp
@@ -162,6 +162,72 @@ def test_a_shard_map_on_any_view_of_the_devices(way):
         return jnp.sin(jax.shard_map(lambda x, w: lax.psum(x @ w, axis), **specs, **options)(x, w))
 
     assert_close(mp.jit(fn, MESH, specs={"x": ["dp", ...]})(X, W), np.sin(X @ W))
+
+
+OTHER_ORDER = jax.sharding.Mesh(np.reshape(jax.devices(), (4, 2)), ("tp", "dp"))
+
+
+def on_rows(body, mesh=None, **options):
+    rows = P(("dp", "tp"))
+    return jax.shard_map(body, mesh=mesh or MESH.to_jax(), in_specs=rows, out_specs=rows, **options)
+
+
+def test_a_ring_over_two_axes_follows_the_shard_maps_own_mesh():
+    fn = on_rows(lambda x: lax.ppermute(x, ("tp", "dp"), [(i, i + 1) for i in range(7)]), OTHER_ORDER)
+    assert_close(mp.jit(fn, MESH)(X), jax.jit(fn)(X))
+
+
+def test_a_shard_map_with_unreduced_and_reduced_values_inside():
+    def body(x):
+        gathered = lax.pcast(lax.all_gather(x, "tp", tiled=True, to="reduced"), "tp", to="varying")
+        return x * lax.psum(lax.pcast(x, "tp", to="unreduced"), "tp") + jnp.sin(gathered).sum(0)
+
+    fn = jax.value_and_grad(lambda x: jnp.sin(on_rows(body)(x)).sum())
+    step = mp.jit(fn, MESH)
+    assert_close(step(X), jax.jit(fn)(X))
+    assert step.plan(X).bytes_sent == pytest.approx(compiled_bytes(step, X), rel=0.02)
+
+
+def test_unreduced_specs_are_refused():
+    mesh = jax.make_mesh((2, 4), ("dp", "tp"))
+    specs = {"in_specs": P("tp"), "out_specs": P(unreduced={"tp"})}
+    fn = jax.shard_map(lambda x: lax.pcast(x, "tp", to="unreduced"), mesh=mesh, **specs)
+    with pytest.raises(mp.ShardingError, match=r"test_jax_interplay.py:\d+ has `unreduced`"):
+        mp.jit(lambda x: fn(x), MESH).plan(jax.device_put(X, NamedSharding(mesh, P("tp"))))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_mapped_while_inside_a_shard_map(check_vma):
+    def grow(x):
+        return lax.while_loop(lambda c: c < 3, lambda c: c + abs(x) + lax.axis_index("tp") + 0.5, x)
+
+    fn = on_rows(jax.vmap(jax.vmap(grow)), check_vma=check_vma)
+    assert_close(mp.jit(fn, MESH)(X), jax.jit(fn)(X))
+
+
+def test_a_shard_map_writes_to_a_whole_reference():
+    def fn(x, spec):
+        def double(ref):
+            ref[...] *= 2
+
+        ref = jax.new_ref(x)
+        jax.shard_map(double, mesh=MESH.to_jax(), in_specs=spec, out_specs=None)(ref)
+        return ref[...]
+
+    assert_close(mp.jit(lambda x: fn(x, P()), MESH)(X), 2 * X)
+    with pytest.raises(mp.ShardingError, match=r"test_jax_interplay.py:\d+ splits a jax.Ref"):
+        mp.jit(lambda x: fn(x, P("dp")), MESH).plan(X)
+
+
+def test_a_collective_that_cannot_be_renamed_is_refused():
+    def body(x):
+        return pallas.run_state(lambda ref: ref.set(lax.psum(ref[...], "tp")))(x)
+
+    other = mp.ProcessMesh.grid(dp=4, tp=2).to_jax()
+    with pytest.raises(mp.ShardingError, match=r"test_jax_interplay.py:\d+ uses axis 'tp'"):
+        mp.jit(on_rows(body, other, check_vma=False), MESH).plan(X)
+    fn = on_rows(body, check_vma=False)
+    assert_close(mp.jit(fn, MESH)(X), jax.jit(fn)(X))
 
 
 @pytest.mark.parametrize("ordered", [False, True])

@@ -1,8 +1,10 @@
 """Everything that differs between JAX versions, and every private JAX name."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+import jax
 from jax import lax
 from jax._src import config as _config  # 0.10.2 to 0.12.1: no public name for what keys JAX's trace caches
 from jax._src import distributed as _distributed  # 0.10.2 to 0.12.1: none for the processes' key-value store
@@ -49,6 +51,16 @@ def threefry_partitionable(eqn: Any) -> bool:
     """The setting under which a random op was traced. The versions keep it in `eqn.ctx` in different forms."""
     with eqn.ctx.manager:
         return bool(_config.threefry_partitionable.value)
+
+
+def permute_order(names: Sequence[str], mesh_names: Sequence[str]) -> Sequence[str]:
+    """The axes by which a `ppermute` over `names` numbers devices, major first. 0.10.2 takes the mesh's order."""
+    return names if hasattr(jax, "raise_on_ppermute_sort_diff") else sorted(names, key=mesh_names.index)
+
+
+def checking_vma(check_vma: bool) -> AbstractContextManager[Any]:
+    """For tracing again a part of a `shard_map` that had this setting."""
+    return _config._check_vma(check_vma)
 
 
 def needs_one_device(effect: Any) -> bool:

@@ -1,7 +1,7 @@
 """Reads a jaxpr into a `Block`: calls are inlined, control flow becomes regions."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -34,7 +34,11 @@ _CALLS = {
     "custom_vmap_call": "call",
     "remat_opt": "fwd_jaxpr",
 }
-_IDENTITIES = {"name", "stop_gradient", "copy", "pvary", "layout_constraint", "stage"}
+_IDENTITIES = {"name", "stop_gradient", "copy", "layout_constraint", "stage"}
+# The casts of `check_vma=True`. 0.10.2 ends two of the names with "_p".
+_IDENTITIES |= {"pvary", "preduced"} | {
+    f"{c}_cast{end}" for c in ("vary_unreduced", "reduced_vary") for end in ("", "_p")
+}
 _TYPE_PARAMS = ("sharding", "out_sharding")
 _FILL_KEEPING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", ANNOTATION}
 
@@ -86,7 +90,8 @@ def _on_host(constant: Any) -> Any:
 class _Importer:
     def __init__(self) -> None:
         self._after_backward = False
-        self._in_kernel = False
+        self._in_kernel: Mapping[str, Any] = {}
+        """The parameters of the `shard_map` that is being read."""
         self._latest: Site | None = None
         self.handlers: dict[str, Callable[[Any, list[Value], Site, list[Op]], list[Value]]] = {
             "scan": self._scan,
@@ -164,7 +169,7 @@ class _Importer:
     def _while(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
         test, body = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
         if eqn.params["cond_jaxpr"].out_avals[0].shape:
-            return self._inline(_with_scalar_test(eqn), inputs, site, ops)
+            return self._inline(self._retraced(_with_scalar_test(eqn), eqn), inputs, site, ops)
         regions = [
             self.block(eqn.params["cond_jaxpr"], site, inputs[:test]),
             self.block(eqn.params["body_jaxpr"], site, inputs[test : test + body]),
@@ -198,7 +203,7 @@ class _Importer:
         """An op that JAX itself defines by other ops, such as `searchsorted`."""
         if any(value.dtype is None for value in (*inputs, *(_value(var.aval) for var in eqn.outvars))):
             return self._primitive(eqn, inputs, site, ops)
-        return self._inline(_retraced(lambda *args: compat.expand(eqn, args), eqn), inputs, site, ops)
+        return self._inline(self._retraced(lambda *args: compat.expand(eqn, args), eqn), inputs, site, ops)
 
     def _constraint(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
         params, outputs = eqn.params, list(inputs)
@@ -213,15 +218,36 @@ class _Importer:
     def _kernel(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
         if self._in_kernel:
             raise ShardingError(f"shard_map at {site.line} is inside another; merge them into one over all their axes.")
-        self._in_kernel = True
+        self._in_kernel = eqn.params
         body = self.block(eqn.params["jaxpr"], site)
-        self._in_kernel = False
+        self._in_kernel = {}
         mesh, subject = as_mesh(eqn.params["mesh"]), f"shard_map at {site.line}"
         specs = (*eqn.params["in_specs"], *eqn.params["out_specs"])
+        if any(spec.unreduced or spec.reduced for spec in specs):
+            raise ShardingError(
+                f"{subject} has `unreduced` or `reduced` axes in its specs, which meshpar does not follow; "
+                "leave them out, and call lax.psum inside."
+            )
+        if any(value.dtype is None and any(spec) for value, spec in zip(inputs, specs)):
+            raise ShardingError(
+                f"{subject} splits a jax.Ref, which is held whole; pass the array, and return its new value."
+            )
         annotations = [Annotation(parse_spec(spec, subject, mesh), Role.KERNEL, site.line) for spec in specs]
         outputs = self._control(KERNEL, eqn, inputs, site, ops, [], body=body, annotations=annotations, mesh=mesh)
-        ops[-1].effectful = any("callback" in op.name or "debug" in op.name for op in body.walk() if op.effectful)
+        ops[-1].effectful = bool(eqn.effects)  # JAX leaves out those that only name an axis
         return outputs
+
+    def _retraced(self, fn: Callable[..., Any], eqn: Any) -> Any:
+        """The jaxpr of `fn` in place of `eqn`: on its operands, under its settings, and at its line."""
+
+        def at_line(*args: Any) -> Any:
+            with source_info_util.user_context(eqn.source_info.traceback):
+                return fn(*args)
+
+        kernel = self._in_kernel
+        axes = [(name, kernel["mesh"].shape[name]) for name in kernel.get("newly_manual_axes", ())]
+        with eqn.ctx.manager, compat.checking_vma(kernel.get("check_vma", False)):
+            return jax.make_jaxpr(at_line, axis_env=axes)(*(x.aval for x in eqn.invars))
 
 
 def _says_something(name: str, sharding: Any) -> bool:
@@ -240,7 +266,7 @@ def _converted(fill: Any, dtype: Any) -> Any:
         return np.asarray(fill).astype(dtype).item()
 
 
-def _with_scalar_test(eqn: Any) -> Any:
+def _with_scalar_test(eqn: Any) -> Callable[..., Any]:
     """A `while` under `vmap` tests each row. This one runs until all are done, and holds the finished rows."""
     test, body = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
 
@@ -255,16 +281,4 @@ def _with_scalar_test(eqn: Any) -> Any:
 
         return lax.while_loop(lambda carry: jnp.any(running(carry)), advance, list(args[test + body :]))
 
-    return _retraced(loop, eqn)
-
-
-def _retraced(fn: Callable[..., Any], eqn: Any) -> Any:
-    """The jaxpr of `fn` in place of `eqn`: on its operands, under its settings, and at its line."""
-    types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype, weak_type=x.aval.weak_type) for x in eqn.invars]
-
-    def at_line(*args: Any) -> Any:
-        with source_info_util.user_context(eqn.source_info.traceback):
-            return fn(*args)
-
-    with eqn.ctx.manager:
-        return jax.make_jaxpr(at_line)(*types)
+    return loop

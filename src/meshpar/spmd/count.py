@@ -10,12 +10,12 @@ from meshpar.graph.ir import SCAN, Block, Op
 from meshpar.graph.simplify import prune
 from meshpar.layout.grid import Axes, Grid
 from meshpar.layout.traffic import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, REDUCE_SCATTER, Transfer, sent_per_byte
-from meshpar.spmd.kernel import AXIS_PARAMS, kernel_axes, names_in
+from meshpar.spmd.kernel import AXIS_PARAMS, UNTYPED, kernel_axes, names_in
 
 _KINDS = {
-    **dict.fromkeys(("psum", "psum_invariant", "pmax", "pmin"), ALL_REDUCE),
-    **dict.fromkeys(("all_gather", "all_gather_invariant"), ALL_GATHER),
-    "reduce_scatter": REDUCE_SCATTER,
+    **dict.fromkeys(("psum", "pmax", "pmin", "pxor"), ALL_REDUCE),
+    "all_gather": ALL_GATHER,
+    **dict.fromkeys(("reduce_scatter", "reduce_scatter_start", "pmax_scatter", "pmin_scatter"), REDUCE_SCATTER),
     "all_to_all": ALL_TO_ALL,
     "ppermute": PERMUTE,
 }
@@ -36,8 +36,8 @@ def _transfers(block: Block, named: Mapping[str, Axes], grid: Grid, count: int) 
     for op in block.ops:
         for region in op.regions:
             yield from _transfers(region, named, grid, count * (op.params["length"] if op.name == SCAN else 1))
-        if op.name in _KINDS:
+        if kind := _KINDS.get(UNTYPED.get(op.name, op.name)):
             names = next(names_in(op.params[key]) for key in AXIS_PARAMS if key in op.params)
-            axes, kind = tuple(axis for name in names for axis in named.get(name, ())), _KINDS[op.name]
+            axes = tuple(axis for name in names for axis in named.get(name, ()))
             for value in op.inputs if axes else ():
                 yield Transfer(kind, axes, value.shape, value.nbytes * sent_per_byte(kind, grid.size(axes)), count)

@@ -77,7 +77,7 @@ class Device:
     def all_gather(self, x: Array, axes: Axes) -> Array:
         """Every device's `x`, along a new first dimension."""
         gathered = lax.all_gather(x, self._names(axes))
-        return gathered if axes == tuple(sorted(axes)) else gathered[self._in_mesh_order(axes)]
+        return gathered if axes == tuple(sorted(axes)) else gathered[self.in_mesh_order(axes)]
 
     def join(self, x: Array, axes: Axes, dim: int) -> Array:
         """Every device's `x`, end to end along `dim`. `axes` are in mesh order."""
@@ -96,10 +96,11 @@ class Device:
         if self.in_stage:
             sources = {to: source for source, to in pairs}
             return self.all_gather(x, axes)[self.pick([sources.get(i, i) for i in range(self.grid.size(axes))], axes)]
-        number = self._in_mesh_order(axes).tolist()
+        number = self.in_mesh_order(axes).tolist()
         return lax.ppermute(x, self._names(axes), [(number[source], number[to]) for source, to in pairs])
 
-    def _in_mesh_order(self, axes: Axes) -> np.ndarray:
+    def in_mesh_order(self, axes: Axes) -> np.ndarray:
+        """For each device along `axes`, its number when they are sorted."""
         ordered = sorted(axes)
         numbers = np.arange(self.grid.size(axes)).reshape([self.grid.sizes[axis] for axis in ordered])
         return numbers.transpose([ordered.index(axis) for axis in axes]).ravel()
