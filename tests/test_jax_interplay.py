@@ -372,3 +372,14 @@ def test_debugging_modes():
     with jax.enable_x64():
         wide = X.astype(np.float64), W.astype(np.float64)
         assert_close(step(*wide), plain(gram, *wide), 1e-12)
+
+
+def test_64_bits_in_a_part_of_the_step():
+    def fn(x):
+        with jax.enable_x64():
+            one = (jnp.full(16, 1e9 + 1) - 1e9).astype(np.float32)
+            wide = jnp.roll(x.astype(np.float64) + 1e9, 1, 1).cumsum(1)
+            wide = lax.scan(lambda total, _: (total + wide[3], None), wide, length=2)[0]
+            return (wide.sum(0) % 1000).astype(np.float32), x + one
+
+    assert_close(mp.jit(fn, MESH, specs={"x": ["dp", "tp"]})(X), plain(fn, X))

@@ -1,7 +1,7 @@
 """Turns ops back into JAX calls."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend import source_info_util
 
 from meshpar import compat
-from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, Block, Op, Value
+from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, Block, Op, Value, x64_if
 from meshpar.graph.shifts import SHIFT, shift
 from meshpar.graph.site import Site
 
@@ -18,10 +18,12 @@ Region = Callable[[Sequence[Any]], list[Any]]
 Apply = Callable[[Op, list[Any]], Sequence[Any]]
 
 
-def at_site(site: Site) -> AbstractContextManager[None]:
-    """What is traced inside keeps the user's line and scope names, for profilers."""
+@contextmanager
+def at_site(site: Site) -> Iterator[None]:
+    """What is traced inside keeps its 64-bit types; and the user's line and scope names, for profilers."""
     info = site.origin.info
-    return source_info_util.user_context(info and info.traceback, name_stack=site.name_stack)
+    with source_info_util.user_context(info and info.traceback, name_stack=site.name_stack), x64_if(site.widened):
+        yield
 
 
 def constant(value: Value) -> Any:

@@ -15,7 +15,7 @@ from meshpar import compat
 from meshpar.annotate.primitive import Annotation, Role, annotation_p
 from meshpar.annotate.trees import is_key
 from meshpar.errors import ShardingError
-from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, KERNEL, SCAN, WHILE, Block, Op, Value
+from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, KERNEL, SCAN, WHILE, Block, Op, Value, needs_x64, x64_if
 from meshpar.graph.site import Site
 from meshpar.layout.spec import parse_spec
 from meshpar.mesh import as_mesh
@@ -125,6 +125,7 @@ class _Importer:
         for eqn in jaxpr.eqns:
             name, inputs = eqn.primitive.name, read(eqn.invars)
             site = self._latest = Site(eqn.source_info, parent, self._after_backward, self._latest)
+            site.widened = needs_x64(x.aval for x in (*eqn.invars, *eqn.outvars))
             self._after_backward |= site.phase == "backward"
             if name in _CALLS:
                 outputs = self._inline(eqn.params[_CALLS[name]], inputs, site, ops)
@@ -169,7 +170,7 @@ class _Importer:
     def _while(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
         test, body = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
         if eqn.params["cond_jaxpr"].out_avals[0].shape:
-            return self._inline(self._retraced(_with_scalar_test(eqn), eqn), inputs, site, ops)
+            return self._inline(self._retraced(_with_scalar_test(eqn), eqn, site), inputs, site, ops)
         regions = [
             self.block(eqn.params["cond_jaxpr"], site, inputs[:test]),
             self.block(eqn.params["body_jaxpr"], site, inputs[test : test + body]),
@@ -203,7 +204,7 @@ class _Importer:
         """An op that JAX itself defines by other ops, such as `searchsorted`."""
         if any(value.dtype is None for value in (*inputs, *(_value(var.aval) for var in eqn.outvars))):
             return self._primitive(eqn, inputs, site, ops)
-        return self._inline(self._retraced(lambda *args: compat.expand(eqn, args), eqn), inputs, site, ops)
+        return self._inline(self._retraced(lambda *args: compat.expand(eqn, args), eqn, site), inputs, site, ops)
 
     def _constraint(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
         params, outputs = eqn.params, list(inputs)
@@ -237,7 +238,7 @@ class _Importer:
         ops[-1].effectful = bool(eqn.effects)  # JAX leaves out those that only name an axis
         return outputs
 
-    def _retraced(self, fn: Callable[..., Any], eqn: Any) -> Any:
+    def _retraced(self, fn: Callable[..., Any], eqn: Any, site: Site) -> Any:
         """The jaxpr of `fn` in place of `eqn`: on its operands, under its settings, and at its line."""
 
         def at_line(*args: Any) -> Any:
@@ -246,7 +247,7 @@ class _Importer:
 
         kernel = self._in_kernel
         axes = [(name, kernel["mesh"].shape[name]) for name in kernel.get("newly_manual_axes", ())]
-        with eqn.ctx.manager, compat.checking_vma(kernel.get("check_vma", False)):
+        with eqn.ctx.manager, compat.checking_vma(kernel.get("check_vma", False)), x64_if(site.widened):
             return jax.make_jaxpr(at_line, axis_env=axes)(*(x.aval for x in eqn.invars))
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,17 @@ from meshpar.layout.layout import Choice, Placement
 ANNOTATION = "shard_tensor"
 SCAN, WHILE, COND, CHECKPOINT, KERNEL = "scan", "while", "cond", "checkpoint", "shard_map"
 PIPELINE = "pipeline"
+
+_WIDE = frozenset(map(np.dtype, ("float64", "complex128", "int64", "uint64")))
+
+
+def needs_x64(types: Iterable[Any]) -> bool:
+    """Whether JAX, as it is set now, would narrow one of these tensors to 32 bits."""
+    return any(getattr(x, "dtype", None) in _WIDE for x in types) and not jax.enable_x64.value
+
+
+def x64_if(needed: bool) -> AbstractContextManager[Any]:
+    return jax.enable_x64(True) if needed else nullcontext()
 
 
 class Value:

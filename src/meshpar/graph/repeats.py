@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshpar.graph.importer import import_jaxpr
-from meshpar.graph.ir import Op, Value
+from meshpar.graph.ir import Op, Value, x64_if
 
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -70,7 +70,8 @@ def _known_rows(value: Value, depth: int = 10) -> np.ndarray | None:
 
 def _spelled(op: Op, fn: Callable[..., Any], inputs: list[Value]) -> list[Op]:
     """The ops of `fn`, from `inputs` to the result of `op`, whose place in the source they take."""
-    block = import_jaxpr(jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs)))
+    with x64_if(op.site.widened):
+        block = import_jaxpr(jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs)))
     outer = dict(zip(block.params + block.results, inputs + op.outputs))
     return [
         Op(

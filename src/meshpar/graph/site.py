@@ -20,6 +20,8 @@ class Site:
         self, info: Any, parent: Site | None, after_backward: bool = False, previous: Site | None = None
     ) -> None:
         self.info, self.parent, self._previous = info, parent, previous
+        self.widened = False
+        """The op has 64-bit types although the step does not: it was traced under `jax.enable_x64`."""
         self.labels: tuple[Any, ...] = parent.labels if parent else ()
         self._transforms: tuple[str, ...] = parent._transforms if parent else ()
         for entry in info.name_stack.stack if info else ():

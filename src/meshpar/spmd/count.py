@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from meshpar.graph.importer import import_jaxpr
-from meshpar.graph.ir import SCAN, Block, Op
+from meshpar.graph.ir import SCAN, Block, Op, needs_x64, x64_if
 from meshpar.graph.simplify import prune
 from meshpar.layout.grid import Axes, Grid
 from meshpar.layout.traffic import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, REDUCE_SCATTER, Transfer, sent_per_byte
@@ -23,7 +23,8 @@ _KINDS = {
 
 def transfers_in(fn: Callable[..., Any], pieces: Sequence[Any], grid: Grid) -> tuple[Transfer, ...]:
     axes = {grid.names[axis]: (axis,) for axis in grid.devices}
-    block = import_jaxpr(jax.make_jaxpr(fn, axis_env=list(zip(axes, grid.sizes)))(*pieces))
+    with x64_if(needs_x64(pieces)):
+        block = import_jaxpr(jax.make_jaxpr(fn, axis_env=list(zip(axes, grid.sizes)))(*pieces))
     prune(block)
     return tuple(_transfers(block, axes, grid, 1))
 
