@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import NamedSharding, P, lax
-from jax.experimental import checkify, io_callback, pallas
+from jax.experimental import checkify, compute_on, io_callback, pallas
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AxisType
 
 import meshpar as mp
@@ -383,3 +385,45 @@ def test_64_bits_in_a_part_of_the_step():
             return (wide.sum(0) % 1000).astype(np.float32), x + one
 
     assert_close(mp.jit(fn, MESH, specs={"x": ["dp", "tp"]})(X), plain(fn, X))
+
+
+def doubled(x):
+    def kernel(x, out):
+        out[...] = jnp.where(x[...] > 0, 2 * x[...], 0)
+
+    block = pallas.BlockSpec((1, 16), lambda i: (len(x) - 1 - i, 0))
+    like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return pallas.pallas_call(kernel, like, grid=len(x), in_specs=[block], out_specs=block, interpret=True)(x)
+
+
+def partitioned(x):
+    fn = custom_partitioning(lambda x: jnp.sin(x))
+    fn.def_partition(lambda mesh, _, out: (mesh, jnp.sin, out.sharding, (out.sharding,)), sharding_rule="i j -> i j")
+    return fn(x)
+
+
+@pytest.mark.parametrize("name", ["pallas", "pallas on another mesh", "custom_partitioning"])
+def test_an_op_that_holds_a_jaxpr(name):
+    fn = {
+        "pallas": doubled,
+        "pallas on another mesh": on_rows(doubled, OTHER_ORDER, check_vma=False),
+        "custom_partitioning": partitioned,
+    }[name]
+    step = mp.jit(lambda x: fn(x) + x, MESH, specs={"x": ["dp", "tp"]})
+    assert_close(step(X), jax.jit(fn)(X) + X)
+
+
+def test_xla_metadata_reaches_the_compiler():
+    def fn(x, w):
+        with set_xla_metadata(mine="matmul"):
+            y = x @ w
+        return jnp.sin(y)
+
+    lines = mp.jit(fn, MESH, specs={"x": ["dp", "tp"]}).lower(X, W).as_text().splitlines()
+    assert ["dot_general" in line for line in lines if 'mine = "matmul"' in line] == [True]
+
+
+@pytest.mark.skipif(not hasattr(compute_on, "compute_on2"), reason="a block only in older versions of JAX")
+def test_a_compute_on_block_reaches_the_compiler():
+    step = mp.jit(lambda x: compute_on.compute_on("device_host")(jnp.sin)(x), MESH, specs={"x": ["dp", "tp"]})
+    assert '_xla_compute_type = "host"' in step.lower(X).as_text()

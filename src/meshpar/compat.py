@@ -1,15 +1,18 @@
 """Everything that differs between JAX versions, and every private JAX name."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import jax
 from jax import lax
+from jax._src import compute_on as _compute_on  # 0.10.2 alone has a public form of this block
 from jax._src import config as _config  # 0.10.2 to 0.12.1: no public name for what keys JAX's trace caches
 from jax._src import distributed as _distributed  # 0.10.2 to 0.12.1: none for the processes' key-value store
 from jax._src import effects as _effects  # 0.10.2 to 0.12.1: none for which ordered effects several devices keep
 from jax.errors import JaxRuntimeError
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from meshpar.source import Line
 
@@ -51,6 +54,19 @@ def threefry_partitionable(eqn: Any) -> bool:
     """The setting under which a random op was traced. The versions keep it in `eqn.ctx` in different forms."""
     with eqn.ctx.manager:
         return bool(_config.threefry_partitionable.value)
+
+
+def traced_mesh(eqn: Any) -> Any:
+    """The abstract mesh that was current when an op was traced."""
+    with eqn.ctx.manager:
+        return jax.sharding.get_abstract_mesh()
+
+
+def hints(eqn: Any) -> tuple[Callable[[], AbstractContextManager[Any]], ...]:
+    """The `set_xla_metadata` and `compute_on` blocks around an op. In 0.12.1 the second is an op of its own."""
+    metadata, compute_type = eqn.ctx.xla_metadata, getattr(eqn.ctx, "compute_type", None)
+    found = (partial(set_xla_metadata, **metadata),) if metadata else ()
+    return (*found, partial(_compute_on.extend_compute_type, compute_type)) if compute_type else found
 
 
 def permute_order(names: Sequence[str], mesh_names: Sequence[str]) -> Sequence[str]:

@@ -15,7 +15,20 @@ from meshpar import compat
 from meshpar.annotate.primitive import Annotation, Role, annotation_p
 from meshpar.annotate.trees import is_key
 from meshpar.errors import ShardingError
-from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, KERNEL, SCAN, WHILE, Block, Op, Value, needs_x64, x64_if
+from meshpar.graph.ir import (
+    ANNOTATION,
+    CHECKPOINT,
+    COND,
+    KERNEL,
+    RETYPE,
+    SCAN,
+    WHILE,
+    Block,
+    Op,
+    Value,
+    needs_x64,
+    x64_if,
+)
 from meshpar.graph.site import Site
 from meshpar.layout.spec import parse_spec
 from meshpar.mesh import as_mesh
@@ -34,11 +47,12 @@ _CALLS = {
     "custom_vmap_call": "call",
     "remat_opt": "fwd_jaxpr",
 }
-_IDENTITIES = {"name", "stop_gradient", "copy", "layout_constraint", "stage"}
+_IDENTITIES = {"name", "stop_gradient", "copy", "layout_constraint", "stage", RETYPE}
 # The casts of `check_vma=True`. 0.10.2 ends two of the names with "_p".
 _IDENTITIES |= {"pvary", "preduced"} | {
     f"{c}_cast{end}" for c in ("vary_unreduced", "reduced_vary") for end in ("", "_p")
 }
+_COMBINING = ("scatter", "reduce", "select_and_scatter")  # XLA takes their jaxprs as they are, under any mesh
 _TYPE_PARAMS = ("sharding", "out_sharding")
 _FILL_KEEPING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", ANNOTATION}
 
@@ -126,6 +140,7 @@ class _Importer:
             name, inputs = eqn.primitive.name, read(eqn.invars)
             site = self._latest = Site(eqn.source_info, parent, self._after_backward, self._latest)
             site.widened = needs_x64(x.aval for x in (*eqn.invars, *eqn.outvars))
+            site.hints = compat.hints(eqn)
             self._after_backward |= site.phase == "backward"
             if name in _CALLS:
                 outputs = self._inline(eqn.params[_CALLS[name]], inputs, site, ops)
@@ -145,7 +160,9 @@ class _Importer:
             raise ShardingError(f"{name} at {site.line}: JAX keeps its order on one device only; pass ordered=False.")
         op = Op(name, inputs, [_value(var.aval) for var in eqn.outvars], params, site, eqn.primitive)
         op.effectful = bool(eqn.effects)
-        if name.startswith("random_"):
+        if not name.startswith(_COMBINING) and list(jaxprs_in_params(params)):
+            op.mesh = compat.traced_mesh(eqn)
+        elif name.startswith("random_"):
             op.partitionable = compat.threefry_partitionable(eqn)
         elif name in _FILL_KEEPING:
             op.outputs[0].fill = inputs[0].fill

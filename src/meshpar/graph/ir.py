@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
 
 from meshpar.graph.site import Site
 from meshpar.layout.layout import Choice, Placement
 
 ANNOTATION = "shard_tensor"
 SCAN, WHILE, COND, CHECKPOINT, KERNEL = "scan", "while", "cond", "checkpoint", "shard_map"
-PIPELINE = "pipeline"
+PIPELINE, RETYPE = "pipeline", "on_current_mesh"
 
 _WIDE = frozenset(map(np.dtype, ("float64", "complex128", "int64", "uint64")))
 
@@ -28,6 +31,20 @@ def needs_x64(types: Iterable[Any]) -> bool:
 
 def x64_if(needed: bool) -> AbstractContextManager[Any]:
     return jax.enable_x64(True) if needed else nullcontext()
+
+
+_NO_MESH = AbstractMesh((), ())
+_retype_p = Primitive(RETYPE)
+_retype_p.def_impl(lambda x, *, mesh: x)
+_retype_p.def_abstract_eval(lambda x, *, mesh: x.update(sharding=jax.NamedSharding(mesh, jax.P())))
+mlir.register_lowering(_retype_p, lambda _, x, *, mesh: [x])
+batching.fancy_primitive_batchers[_retype_p] = lambda _, xs, dims, *, mesh: (_retype_p.bind(*xs, mesh=mesh), *dims)
+
+
+def _on_current_mesh(x: Any) -> Any:
+    """The identity. An array's type names a mesh, and JAX refuses it under any other."""
+    is_array = isinstance(jax.typeof(x), jax.core.ShapedArray)
+    return _retype_p.bind(x, mesh=get_abstract_mesh()) if is_array else x
 
 
 class Value:
@@ -70,6 +87,8 @@ class Op:
     """For a random op, the `jax_threefry_partitionable` that it was traced under."""
     in_time: Choice = None
     """How the op runs along the microbatch axis."""
+    mesh: AbstractMesh | None = None
+    """For an op that holds a jaxpr, such as `pallas_call`, the JAX mesh that it is typed on and must be bound under."""
 
     def __post_init__(self) -> None:
         for value in self.outputs:
@@ -78,12 +97,19 @@ class Op:
     def bind(self, *operands: Any, **changes: Any) -> list[Any]:
         """Applies the primitive, with some parameters changed."""
         params = self.primitive.get_bind_params({**self.params, **changes})
-        if self.partitionable is None:
+        with ExitStack() as settings:
+            for hint in self.site.hints:
+                settings.enter_context(hint())
+            if self.partitionable is not None:
+                settings.enter_context(jax.threefry_partitionable(self.partitionable))
+            if foreign := self.mesh is not None and get_abstract_mesh() not in (self.mesh, _NO_MESH):
+                settings.enter_context(use_abstract_mesh(_NO_MESH))  # JAX swaps a mesh only for one of its size
+                if not self.mesh.explicit_axes:
+                    settings.enter_context(use_abstract_mesh(self.mesh))
+                operands = tuple(map(_on_current_mesh, operands))
             result = self.primitive.bind(*operands, **params)
-        else:
-            with jax.threefry_partitionable(self.partitionable):
-                result = self.primitive.bind(*operands, **params)
-        return list(result) if self.primitive.multiple_results else [result]
+        results = list(result) if self.primitive.multiple_results else [result]
+        return list(map(_on_current_mesh, results)) if foreign else results
 
     def __str__(self) -> str:
         return f"{self.name} at {self.site.line}"

@@ -22,6 +22,8 @@ class Site:
         self.info, self.parent, self._previous = info, parent, previous
         self.widened = False
         """The op has 64-bit types although the step does not: it was traced under `jax.enable_x64`."""
+        self.hints: tuple[Any, ...] = ()
+        """Each gives a `with` block that the op was traced in, and that speaks to the compiler."""
         self.labels: tuple[Any, ...] = parent.labels if parent else ()
         self._transforms: tuple[str, ...] = parent._transforms if parent else ()
         for entry in info.name_stack.stack if info else ():
