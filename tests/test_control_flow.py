@@ -183,3 +183,12 @@ def test_checkpoint_still_saves_its_memory():
 def test_checkpoint_outside_a_loop_keeps_the_barrier_that_stops_its_recomputation_being_merged():
     step = mp.jit(with_gradients(lambda w, x: jax.checkpoint(layer)(x, w)), MESH, specs=SPECS)
     assert "optimization_barrier" in step.lower(W, X).as_text()
+
+
+@pytest.mark.parametrize("prevent_cse", [True, (True, False)])
+def test_a_checkpoints_barrier_holds_the_arguments_that_it_was_asked_to(prevent_cse):
+    fn = with_gradients(lambda w, x: jax.checkpoint(layer, prevent_cse=prevent_cse)(x, w))
+    step = mp.jit(fn, MESH, specs=SPECS)
+    assert_close(step(W, X), plain(fn, W, X))
+    barriers = [line for line in step.lower(W, X).as_text().splitlines() if "optimization_barrier" in line]
+    assert ("tensor<8x4xf32>" in barriers[0]) == (prevent_cse is True)

@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 from jax import NamedSharding, P, lax
 from jax.experimental import checkify, compute_on, io_callback, pallas
+from jax.experimental.buffer_callback import buffer_callback
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.layout import Format, Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AxisType
 
 import meshpar as mp
 from helpers import assert_close, compiled_bytes, normal, plain
+from meshpar.errors import ShardingWarning
 
 MESH = mp.ProcessMesh.grid(dp=2, tp=4)
 X, W = normal(8, 16), normal(16, 16)
@@ -277,6 +280,16 @@ def test_a_callbacks_result_reaches_every_device():
     assert_close(mp.jit(fn, MESH, specs={"x": ["dp", "tp"]})(X), (np.sort(X, 0), X > 0))
 
 
+def test_a_buffer_callback_runs_once():
+    def double(_, out, x):
+        seen.append(x.shape)
+        np.asarray(out)[...] = 2 * np.asarray(x)
+
+    seen, fn = [], buffer_callback(double, jax.ShapeDtypeStruct(X.shape, X.dtype), has_side_effect=True)
+    assert_close(mp.jit(lambda x: fn(x), MESH, specs={"x": ["dp", "tp"]})(X), 2 * X)
+    assert seen == [X.shape]
+
+
 def test_an_ordered_print_is_refused():
     with pytest.raises(mp.ShardingError, match=r"test_jax_interplay.py:\d+.*ordered=False"):
         mp.jit(lambda x: jax.debug.print("{}", x, ordered=True), MESH)(X)
@@ -311,6 +324,14 @@ def test_references_inside_a_step():
         return total[...]
 
     assert_close(mp.jit(fn, MESH, specs={"x": ["dp", "tp"]})(X), plain(fn, X))
+
+
+def test_a_scan_over_a_reference_is_refused():
+    def fn(x):
+        return lax.scan(lambda total, row: (total + row[...], None), x[0], jax.new_ref(x))[0]
+
+    with pytest.raises(mp.ShardingError, match=r"test_jax_interplay.py:\d+ steps through a jax.Ref"):
+        mp.jit(fn, MESH).plan(X)
 
 
 def test_a_reference_from_outside_is_refused():
@@ -427,3 +448,41 @@ def test_xla_metadata_reaches_the_compiler():
 def test_a_compute_on_block_reaches_the_compiler():
     step = mp.jit(lambda x: compute_on.compute_on("device_host")(jnp.sin)(x), MESH, specs={"x": ["dp", "tp"]})
     assert '_xla_compute_type = "host"' in step.lower(X).as_text()
+
+
+def offloaded(x):
+    policy = jax.checkpoint_policies.offload_dot_with_no_batch_dims("device", "pinned_host")
+    return jax.grad(jax.checkpoint(lambda x: jnp.sin(x @ W).sum(), policy=policy))(x)
+
+
+def computed_on_the_host(x):
+    space, wrap = jax.memory.Space, getattr(compute_on, "compute_on2", compute_on.compute_on)
+    return x + jax.device_put(wrap(jnp.sin, compute_type="device_host", out_memory_spaces=space.Host)(x), space.Device)
+
+
+ROWS, COLUMN_MAJOR = NamedSharding(MESH.to_jax(), P("dp")), Layout((1, 0))
+DROPPED = {
+    "offload policy": ("host memory", offloaded),
+    "compute_on": ("host memory", computed_on_the_host),
+    "layout": ("order of dimensions", lambda x: with_layout_constraint(x, COLUMN_MAJOR)),
+    "format": ("order of dimensions", lambda x: lax.with_sharding_constraint(x, Format(COLUMN_MAJOR, ROWS))),
+    "inner jit": ("shardings of an inner", lambda x: jax.jit(jnp.sin, out_shardings=ROWS)(x)),
+    "inspection": ("inspection", lambda x: jax.debug.inspect_array_sharding(x, callback=id) or x),
+}
+
+
+@pytest.mark.parametrize("name", DROPPED)
+def test_a_request_that_is_dropped_is_warned_of(name):
+    words, fn = DROPPED[name]
+    with pytest.warns(ShardingWarning, match=rf"test_jax_interplay.py:\d+: meshpar ignores .*{words}"):
+        found = mp.jit(fn, MESH, specs={"x": ["dp", "tp"]})(X)
+    assert_close(found, jax.jit(fn)(X))
+
+
+def test_metadata_on_a_value_and_a_linear_call_stay_split():
+    def fn(x):
+        return jax.custom_derivatives.linear_call(jnp.multiply, jnp.multiply, x, set_xla_metadata(x + 1, mine="sum"))
+
+    step = mp.jit(fn, MESH, specs={"x": ["dp", "tp"]})
+    assert_close(step(X), X * (X + 1))
+    assert step.plan(X).bytes_sent == 0

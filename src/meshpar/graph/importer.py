@@ -1,6 +1,8 @@
 """Reads a jaxpr into a `Block`: calls are inlined, control flow becomes regions."""
 
+import itertools
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Format
 from jax.extend import source_info_util
 from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
 
 from meshpar import compat
 from meshpar.annotate.primitive import Annotation, Role, annotation_p
 from meshpar.annotate.trees import is_key
-from meshpar.errors import ShardingError
+from meshpar.errors import ShardingError, ShardingWarning
 from meshpar.graph.ir import (
     ANNOTATION,
     CHECKPOINT,
@@ -45,6 +48,7 @@ _CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
     "custom_vmap_call": "call",
+    "linear_call": "callee",
     "remat_opt": "fwd_jaxpr",
 }
 _IDENTITIES = {"name", "stop_gradient", "copy", "layout_constraint", "stage", RETYPE}
@@ -63,7 +67,11 @@ def import_jaxpr(closed: Any) -> Block:
             f"the step called at {caller()} has {count:,} ops once its calls are inlined, and meshpar plans at most "
             f"{MOST_OPS:,}; run repeated layers or steps with jax.lax.scan."
         )
-    return _Importer().block(closed, None)
+    importer = _Importer()
+    block = importer.block(closed, None)
+    for message in importer.dropped:
+        warnings.warn(message, ShardingWarning, stacklevel=2)
+    return block
 
 
 def _op_count(jaxpr: Any, known: dict[int, int]) -> int:
@@ -107,6 +115,8 @@ class _Importer:
         self._in_kernel: Mapping[str, Any] = {}
         """The parameters of the `shard_map` that is being read."""
         self._latest: Site | None = None
+        self.dropped: dict[str, None] = {}
+        """A warning for each request that the graph leaves out."""
         self.handlers: dict[str, Callable[[Any, list[Value], Site, list[Op]], list[Value]]] = {
             "scan": self._scan,
             "while": self._while,
@@ -142,6 +152,8 @@ class _Importer:
             site.widened = needs_x64(x.aval for x in (*eqn.invars, *eqn.outvars))
             site.hints = compat.hints(eqn)
             self._after_backward |= site.phase == "backward"
+            if request := _dropped_request(eqn):
+                self.dropped[f"{name} at {site.line}: meshpar ignores {request}."] = None
             if name in _CALLS:
                 outputs = self._inline(eqn.params[_CALLS[name]], inputs, site, ops)
             elif name in _IDENTITIES or (self._in_kernel and name == ANNOTATION):
@@ -156,6 +168,8 @@ class _Importer:
         for key in _TYPE_PARAMS:
             if params.get(key) is not None:  # these name the mesh of the trace, which lowering leaves
                 params = {**params, key: None}
+        if name == "compute_on":  # all our values are on the devices
+            params = {**params, "out_memory_spaces": (jax.memory.Space.Device,) * len(eqn.outvars)}
         if eqn.effects and any(map(compat.needs_one_device, eqn.effects)):
             raise ShardingError(f"{name} at {site.line}: JAX keeps its order on one device only; pass ordered=False.")
         op = Op(name, inputs, [_value(var.aval) for var in eqn.outvars], params, site, eqn.primitive)
@@ -180,6 +194,11 @@ class _Importer:
 
     def _scan(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
         consts, carry = compat.scan_arity(eqn.params)
+        if any(value.dtype is None for value in inputs[consts + carry :]):
+            raise ShardingError(
+                f"scan at {site.line} steps through a jax.Ref, which is held whole; close over it and index it "
+                "in the body, or scan over an array."
+            )
         body = self.block(eqn.params["jaxpr"], site, inputs[:consts])
         options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
         return self._control(SCAN, eqn, inputs, site, ops, [body], consts=consts, carry=carry, **options)
@@ -202,7 +221,14 @@ class _Importer:
         if not eqn.params["differentiated"]:
             return self._inline(eqn.params["jaxpr"], inputs, site, ops)
         region = self.block(eqn.params["jaxpr"], site, inputs)
-        return self._control(CHECKPOINT, eqn, inputs, site, ops, [region], barrier=np.any(eqn.params["prevent_cse"]))
+        held = np.broadcast_to(eqn.params["prevent_cse"], len(inputs))
+        if held.any() and not held.all():  # chosen by argument: only those pass a barrier
+            chosen = list(itertools.compress(inputs, held))
+            params, after = ([value.like() for value in chosen] for _ in range(2))
+            ops.append(Op(CHECKPOINT, chosen, after, {"barrier": True}, site, None, [Block(params, [], list(params))]))
+            behind = iter(after)
+            inputs = [next(behind) if is_held else value for value, is_held in zip(inputs, held)]
+        return self._control(CHECKPOINT, eqn, inputs, site, ops, [region], barrier=held.all())
 
     def _barrier(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
         params = [value.like() for value in inputs]
@@ -266,6 +292,26 @@ class _Importer:
         axes = [(name, kernel["mesh"].shape[name]) for name in kernel.get("newly_manual_axes", ())]
         with eqn.ctx.manager, compat.checking_vma(kernel.get("check_vma", False)), x64_if(site.widened):
             return jax.make_jaxpr(at_line, axis_env=axes)(*(x.aval for x in eqn.invars))
+
+
+def _dropped_request(eqn: Any) -> str | None:
+    """What `eqn` asks for that changes no value and that a plan cannot say, with a fix."""
+    name, params = eqn.primitive.name, eqn.params
+    if name in ("device_put", "compute_on"):
+        if any(getattr(var.aval, "memory_space", None) == jax.memory.Space.Host for var in eqn.outvars):
+            return "the move to host memory, so the value stays on the devices; recompute it, or split it further"
+        layouts = [device.layout for device in params.get("devices", ()) if isinstance(device, Format)]
+    elif name == "jit":
+        if any(isinstance(s, jax.sharding.Sharding) for s in (*params["in_shardings"], *params["out_shardings"])):
+            return "the shardings of an inner jax.jit; give them in `specs`, or to with_sharding_constraint"
+        layouts = [*params["in_layouts"], *params["out_layouts"]]
+    elif name == "inspect_sharding":
+        return "the inspection, which reports every value as whole; read the layouts from step.plan(...)"
+    else:
+        layouts = [params["layout"]] if name in ("layout_constraint", "sharding_constraint") else []
+    if any(layout is not None for layout in layouts):
+        return "the order of dimensions in memory, and leaves it to XLA; remove the Layout"
+    return None
 
 
 def _says_something(name: str, sharding: Any) -> bool:

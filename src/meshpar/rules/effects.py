@@ -8,7 +8,7 @@ from meshpar.rules.registry import rule
 from meshpar.rules.rule import Local, Rule, make_rule, no_dim
 
 
-@rule("debug_callback", "debug_print", "io_callback", "pure_callback", "rng_uniform")
+@rule("buffer_callback", "debug_callback", "debug_print", "io_callback", "pure_callback", "rng_uniform")
 def _callback(op: Op) -> Rule:
     return make_rule(op, no_dim(op.inputs), no_dim(op.outputs), once=True, local=_call_once)
 

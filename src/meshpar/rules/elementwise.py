@@ -17,6 +17,7 @@ _NONLINEAR = """
     regularized_incomplete_beta rem round rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin sinh
     sinpi sqrt square tan tanh tanpi xor zeta
     philox2x32 philox4x32 random_gamma_grad threefry2x32 threefry4x32
+    shard_alike xla_metadata_value
 """
 
 

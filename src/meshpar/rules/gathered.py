@@ -11,7 +11,7 @@ _REASONS = {
     "XLA's generator cannot draw a part of its stream; threefry keys can": "rng_bit_generator",
     "it exists only while JAX differentiates or removes dead code": "custom_lin dce_sink",
     "it calls code that meshpar cannot read; wrap it in jax.shard_map, or give it a rule with mp.register_rule": (
-        "ffi_call pallas_call custom_partitioning call_exported cudnn_fusion "
+        "ffi_call pallas_call custom_partitioning call_exported cudnn_fusion compute_on xla_metadata_call "
         "dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper"
     ),
 }
