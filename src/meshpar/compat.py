@@ -16,6 +16,16 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from meshpar.source import Line
 
+VMA_CASTS = [
+    "pvary",
+    "preduced",
+    "vary_unreduced_cast",
+    "vary_unreduced_cast_p",
+    "reduced_vary_cast",
+    "reduced_vary_cast_p",
+]
+"""The primitives of `lax.pcast`, which change only a type. Those that end in `_p` are 0.10.2's."""
+
 
 def trace_context() -> Hashable:
     """The settings that change what a function traces to, such as the default matmul precision."""

@@ -51,11 +51,7 @@ _CALLS = {
     "linear_call": "callee",
     "remat_opt": "fwd_jaxpr",
 }
-_IDENTITIES = {"name", "stop_gradient", "copy", "layout_constraint", "stage", RETYPE}
-# The casts of `check_vma=True`. 0.10.2 ends two of the names with "_p".
-_IDENTITIES |= {"pvary", "preduced"} | {
-    f"{c}_cast{end}" for c in ("vary_unreduced", "reduced_vary") for end in ("", "_p")
-}
+_IDENTITIES = {"name", "stop_gradient", "copy", "layout_constraint", "stage", RETYPE, *compat.VMA_CASTS}
 _COMBINING = ("scatter", "reduce", "select_and_scatter")  # XLA takes their jaxprs as they are, under any mesh
 _TYPE_PARAMS = ("sharding", "out_sharding")
 _FILL_KEEPING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", ANNOTATION}
