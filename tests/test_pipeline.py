@@ -333,3 +333,12 @@ def test_memory_under_1f1b_does_not_grow_with_the_microbatch_count():
         return step.lower(*args).compile().memory_analysis().temp_size_in_bytes
 
     assert memory(32, "1f1b") <= 1.05 * memory(4, "1f1b") <= 0.3 * memory(32, "gpipe")
+
+
+def test_a_total_in_64_bits_in_a_step_of_32():
+    def fn(w, batch):
+        y = jnp.tanh(jnp.tanh(batch @ w) @ w)
+        with jax.enable_x64():
+            return ((y.astype(np.float64) + 1e9).sum() - 128e9).astype(np.float32)
+
+    check(fn, (normal(8, 8), normal(16, 8)), grid(pp=2, dp=2), mp.Pipeline(2), BY_ROWS, 1e-3)

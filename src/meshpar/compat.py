@@ -81,7 +81,8 @@ def hints(eqn: Any) -> tuple[Callable[[], AbstractContextManager[Any]], ...]:
 
 def permute_order(names: Sequence[str], mesh_names: Sequence[str]) -> Sequence[str]:
     """The axes by which a `ppermute` over `names` numbers devices, major first. 0.10.2 takes the mesh's order."""
-    return names if hasattr(jax, "raise_on_ppermute_sort_diff") else sorted(names, key=mesh_names.index)
+    is_as_given = jax.__version_info__ >= (0, 12, 1) or hasattr(jax, "raise_on_ppermute_sort_diff")
+    return names if is_as_given else sorted(names, key=mesh_names.index)
 
 
 def checking_vma(check_vma: bool) -> AbstractContextManager[Any]:

@@ -10,7 +10,8 @@ from jax import lax
 from jax.extend import source_info_util
 
 from meshpar import compat
-from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, Block, Op, Value, x64_if
+from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, Block, Op, Value
+from meshpar.graph.settings import x64_if
 from meshpar.graph.shifts import SHIFT, shift
 from meshpar.graph.site import Site
 
@@ -22,7 +23,7 @@ Apply = Callable[[Op, list[Any]], Sequence[Any]]
 def at_site(site: Site) -> Iterator[None]:
     """What is traced inside keeps its 64-bit types; and the user's line and scope names, for profilers."""
     info = site.origin.info
-    with source_info_util.user_context(info and info.traceback, name_stack=site.name_stack), x64_if(site.widened):
+    with source_info_util.user_context(info and info.traceback, name_stack=site.name_stack), x64_if(site.x64):
         yield
 
 

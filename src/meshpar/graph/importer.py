@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.layout import Format
 from jax.extend import source_info_util
 from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
 
@@ -18,20 +17,9 @@ from meshpar import compat
 from meshpar.annotate.primitive import Annotation, Role, annotation_p
 from meshpar.annotate.trees import is_key
 from meshpar.errors import ShardingError, ShardingWarning
-from meshpar.graph.ir import (
-    ANNOTATION,
-    CHECKPOINT,
-    COND,
-    KERNEL,
-    RETYPE,
-    SCAN,
-    WHILE,
-    Block,
-    Op,
-    Value,
-    needs_x64,
-    x64_if,
-)
+from meshpar.graph.ignored import ignored_request
+from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, KERNEL, SCAN, WHILE, Block, Op, Value
+from meshpar.graph.settings import RETYPE, needs_x64, x64_if
 from meshpar.graph.site import Site
 from meshpar.layout.spec import parse_spec
 from meshpar.mesh import as_mesh
@@ -65,7 +53,7 @@ def import_jaxpr(closed: Any) -> Block:
         )
     importer = _Importer()
     block = importer.block(closed, None)
-    for message in importer.dropped:
+    for message in importer.ignored:
         warnings.warn(message, ShardingWarning, stacklevel=2)
     return block
 
@@ -111,7 +99,7 @@ class _Importer:
         self._in_kernel: Mapping[str, Any] = {}
         """The parameters of the `shard_map` that is being read."""
         self._latest: Site | None = None
-        self.dropped: dict[str, None] = {}
+        self.ignored: dict[str, None] = {}
         """A warning for each request that the graph leaves out."""
         self.handlers: dict[str, Callable[[Any, list[Value], Site, list[Op]], list[Value]]] = {
             "scan": self._scan,
@@ -145,11 +133,11 @@ class _Importer:
         for eqn in jaxpr.eqns:
             name, inputs = eqn.primitive.name, read(eqn.invars)
             site = self._latest = Site(eqn.source_info, parent, self._after_backward, self._latest)
-            site.widened = needs_x64(x.aval for x in (*eqn.invars, *eqn.outvars))
+            site.x64 = needs_x64(x.aval for x in (*eqn.invars, *eqn.outvars))
             site.hints = compat.hints(eqn)
             self._after_backward |= site.phase == "backward"
-            if request := _dropped_request(eqn):
-                self.dropped[f"{name} at {site.line}: meshpar ignores {request}."] = None
+            if request := ignored_request(eqn):
+                self.ignored[f"{name} at {site.line}: meshpar ignores {request}."] = None
             if name in _CALLS:
                 outputs = self._inline(eqn.params[_CALLS[name]], inputs, site, ops)
             elif name in _IDENTITIES or (self._in_kernel and name == ANNOTATION):
@@ -286,28 +274,8 @@ class _Importer:
 
         kernel = self._in_kernel
         axes = [(name, kernel["mesh"].shape[name]) for name in kernel.get("newly_manual_axes", ())]
-        with eqn.ctx.manager, compat.checking_vma(kernel.get("check_vma", False)), x64_if(site.widened):
+        with eqn.ctx.manager, compat.checking_vma(kernel.get("check_vma", False)), x64_if(site.x64):
             return jax.make_jaxpr(at_line, axis_env=axes)(*(x.aval for x in eqn.invars))
-
-
-def _dropped_request(eqn: Any) -> str | None:
-    """What `eqn` asks for that changes no value and that a plan cannot say, with a fix."""
-    name, params = eqn.primitive.name, eqn.params
-    if name in ("device_put", "compute_on"):
-        if any(getattr(var.aval, "memory_space", None) == jax.memory.Space.Host for var in eqn.outvars):
-            return "the move to host memory, so the value stays on the devices; recompute it, or split it further"
-        layouts = [device.layout for device in params.get("devices", ()) if isinstance(device, Format)]
-    elif name == "jit":
-        if any(isinstance(s, jax.sharding.Sharding) for s in (*params["in_shardings"], *params["out_shardings"])):
-            return "the shardings of an inner jax.jit; give them in `specs`, or to with_sharding_constraint"
-        layouts = [*params["in_layouts"], *params["out_layouts"]]
-    elif name == "inspect_sharding":
-        return "the inspection, which reports every value as whole; read the layouts from step.plan(...)"
-    else:
-        layouts = [params["layout"]] if name in ("layout_constraint", "sharding_constraint") else []
-    if any(layout is not None for layout in layouts):
-        return "the order of dimensions in memory, and leaves it to XLA; remove the Layout"
-    return None
 
 
 def _says_something(name: str, sharding: Any) -> bool:

@@ -3,48 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
-from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
+from jax.sharding import AbstractMesh
 
+from meshpar.graph.settings import bind_under
 from meshpar.graph.site import Site
 from meshpar.layout.layout import Choice, Placement
 
 ANNOTATION = "shard_tensor"
 SCAN, WHILE, COND, CHECKPOINT, KERNEL = "scan", "while", "cond", "checkpoint", "shard_map"
-PIPELINE, RETYPE = "pipeline", "on_current_mesh"
-
-_WIDE = frozenset(map(np.dtype, ("float64", "complex128", "int64", "uint64")))
-
-
-def needs_x64(types: Iterable[Any]) -> bool:
-    """Whether JAX, as it is set now, would narrow one of these tensors to 32 bits."""
-    return any(getattr(x, "dtype", None) in _WIDE for x in types) and not jax.enable_x64.value
-
-
-def x64_if(needed: bool) -> AbstractContextManager[Any]:
-    return jax.enable_x64(True) if needed else nullcontext()
-
-
-_NO_MESH = AbstractMesh((), ())
-_retype_p = Primitive(RETYPE)
-_retype_p.def_impl(lambda x, *, mesh: x)
-_retype_p.def_abstract_eval(lambda x, *, mesh: x.update(sharding=jax.NamedSharding(mesh, jax.P())))
-mlir.register_lowering(_retype_p, lambda _, x, *, mesh: [x])
-batching.fancy_primitive_batchers[_retype_p] = lambda _, xs, dims, *, mesh: (_retype_p.bind(*xs, mesh=mesh), *dims)
-
-
-def _on_current_mesh(x: Any) -> Any:
-    """The identity. An array's type names a mesh, and JAX refuses it under any other."""
-    is_array = isinstance(jax.typeof(x), jax.core.ShapedArray)
-    return _retype_p.bind(x, mesh=get_abstract_mesh()) if is_array else x
+PIPELINE = "pipeline"
 
 
 class Value:
@@ -102,14 +76,7 @@ class Op:
                 settings.enter_context(hint())
             if self.partitionable is not None:
                 settings.enter_context(jax.threefry_partitionable(self.partitionable))
-            if foreign := self.mesh is not None and get_abstract_mesh() not in (self.mesh, _NO_MESH):
-                settings.enter_context(use_abstract_mesh(_NO_MESH))  # JAX swaps a mesh only for one of its size
-                if not self.mesh.explicit_axes:
-                    settings.enter_context(use_abstract_mesh(self.mesh))
-                operands = tuple(map(_on_current_mesh, operands))
-            result = self.primitive.bind(*operands, **params)
-        results = list(result) if self.primitive.multiple_results else [result]
-        return list(map(_on_current_mesh, results)) if foreign else results
+            return bind_under(self.mesh, self.primitive, operands, params)
 
     def __str__(self) -> str:
         return f"{self.name} at {self.site.line}"

@@ -6,12 +6,12 @@ That is how `jax.image.resize` enlarges by nearest neighbours. Spelled so, no ro
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from meshpar.graph.importer import import_jaxpr
-from meshpar.graph.ir import Op, Value, x64_if
+from meshpar.graph.ir import Op, Value
+from meshpar.graph.spelling import spelled
 
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -40,10 +40,11 @@ def as_repeat(op: Op) -> list[Op] | None:
         return None
     if not np.array_equal(rows, np.arange(shape[dim]).repeat(times)):
         return None
-    apart = (*shape[: dim + 1], times, *shape[dim + 1 :])
+    apart, (result,) = (*shape[: dim + 1], times, *shape[dim + 1 :]), op.outputs
     if updates:
-        return _spelled(op, lambda x, parts: x + parts.reshape(apart).sum(dim + 1), [operand, *updates])
-    return _spelled(op, lambda x: jnp.broadcast_to(jnp.expand_dims(x, dim + 1), apart).reshape(repeated), [operand])
+        return spelled(lambda x, parts: x + parts.reshape(apart).sum(dim + 1), [operand, *updates], result, op.site)
+    kept = [d for d in range(len(apart)) if d != dim + 1]
+    return spelled(lambda x: lax.broadcast_in_dim(x, apart, kept).reshape(repeated), [operand], result, op.site)
 
 
 def _known_rows(value: Value, depth: int = 10) -> np.ndarray | None:
@@ -66,21 +67,3 @@ def _known_rows(value: Value, depth: int = 10) -> np.ndarray | None:
     if divides and np.abs(rows - np.round(rows)).min() < 1e-2:
         return None
     return rows.astype(value.dtype) if np.isfinite(rows).all() else None
-
-
-def _spelled(op: Op, fn: Callable[..., Any], inputs: list[Value]) -> list[Op]:
-    """The ops of `fn`, from `inputs` to the result of `op`, whose place in the source they take."""
-    with x64_if(op.site.widened):
-        block = import_jaxpr(jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs)))
-    outer = dict(zip(block.params + block.results, inputs + op.outputs))
-    return [
-        Op(
-            inner.name,
-            [outer.get(value, value) for value in inner.inputs],
-            [outer.get(value, value) for value in inner.outputs],
-            inner.params,
-            op.site,
-            inner.primitive,
-        )
-        for inner in block.ops
-    ]

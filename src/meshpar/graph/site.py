@@ -20,7 +20,7 @@ class Site:
         self, info: Any, parent: Site | None, after_backward: bool = False, previous: Site | None = None
     ) -> None:
         self.info, self.parent, self._previous = info, parent, previous
-        self.widened = False
+        self.x64 = False
         """The op has 64-bit types although the step does not: it was traced under `jax.enable_x64`."""
         self.hints: tuple[Any, ...] = ()
         """Each gives a `with` block that the op was traced in, and that speaks to the compiler."""

@@ -19,6 +19,7 @@ from jax import Array, lax
 
 from meshpar.annotate.trees import is_key
 from meshpar.graph.ports import OUTSIDE, End, Port
+from meshpar.graph.settings import needs_x64, x64_if
 from meshpar.layout.layout import with_placements
 from meshpar.pipeline.table import TURN
 from meshpar.pipeline.wiring import Slot, Wiring, raw_type
@@ -32,7 +33,8 @@ _ACCUMULATE: dict[Any, Callable[[Any, Any], Array]] = {"sum": jnp.add, "max": jn
 
 
 def run_pipeline(run: Run, operands: Sequence[Any], device: Device, run_program: RunProgram) -> list[Any]:
-    return _Executor(Wiring(run, device.grid), device, run_program).run(operands)
+    with x64_if(needs_x64(copy.value for region in run.regions for copy in region.results)):
+        return _Executor(Wiring(run, device.grid), device, run_program).run(operands)
 
 
 def _raw(x: Any) -> Array:

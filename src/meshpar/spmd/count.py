@@ -6,7 +6,9 @@ from typing import Any
 import jax
 
 from meshpar.graph.importer import import_jaxpr
-from meshpar.graph.ir import SCAN, Block, Op, needs_x64, x64_if
+from meshpar.graph.ir import Block, Op
+from meshpar.graph.ports import turns
+from meshpar.graph.settings import needs_x64, x64_if
 from meshpar.graph.simplify import prune
 from meshpar.layout.grid import Axes, Grid
 from meshpar.layout.traffic import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, REDUCE_SCATTER, Transfer, sent_per_byte
@@ -36,7 +38,7 @@ def transfers_of_kernel(op: Op, grid: Grid) -> tuple[Transfer, ...]:
 def _transfers(block: Block, named: Mapping[str, Axes], grid: Grid, count: int) -> Iterator[Transfer]:
     for op in block.ops:
         for region in op.regions:
-            yield from _transfers(region, named, grid, count * (op.params["length"] if op.name == SCAN else 1))
+            yield from _transfers(region, named, grid, count * turns(op))
         if kind := _KINDS.get(UNTYPED.get(op.name, op.name)):
             names = next(names_in(op.params[key]) for key in AXIS_PARAMS if key in op.params)
             axes = tuple(axis for name in names for axis in named.get(name, ()))
