@@ -157,6 +157,38 @@ def test_a_step_may_add_and_remove_attributes():
     assert_same_state(ours, theirs)
 
 
+def test_arrays_in_a_tuple_are_placed_and_updated():
+    class Holder(nnx.Module):
+        def __init__(self):
+            self.weight = nnx.Param(jnp.ones(16))
+            self.moments = nnx.data(ADAM.init(jnp.ones(16)))
+
+    def fn(model, rngs, x):
+        update, model.moments = ADAM.update(x.mean(0), model.moments)
+        model.weight[...] += update * rngs.uniform(())
+
+    step = mp.jit(fn, MESH, specs={**BATCH, "model/moments/0/mu": ["tp"]}, donate_argnums=0)
+    ours, theirs = (Holder(), nnx.Rngs(0)), (Holder(), nnx.Rngs(0))
+    weight = ours[0].weight
+    step.plan(*ours, X).place(*ours)
+    assert piece(ours[0].moments[0].mu) == (4,)
+    for _ in range(2):
+        step(*ours, X)
+        fn(*theirs, X)
+    assert ours[0].weight is weight
+    assert_same_state(ours, theirs)
+
+
+def test_a_variable_may_hold_nothing():
+    def fn(cache, empty, x):
+        last = cache.get_value()
+        cache.set_value(x if last is None else None)
+        return x if last is None else x + last
+
+    step, cache = mp.jit(fn, MESH, specs=BATCH), nnx.Cache(None)
+    assert_close([step(cache, nnx.Module(), X) for _ in range(3)], [X, 2 * X, X])
+
+
 def test_nnx_objects_are_created_and_placed_split():
     step = mp.jit(train, MESH, specs={**BATCH, "model/up/kernel": [None, "tp"]}, donate_argnums=(0, 1))
     plan = step.plan(*nnx.eval_shape(make), X)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from meshpar.annotate.trees import is_array
-from meshpar.trace.objects import is_a, is_object
+from meshpar.trace.objects import Changes, is_a, is_object
 
 
 @jax.tree_util.register_static
@@ -93,7 +93,7 @@ class Form:
 
 def joined(states: Sequence[Any]) -> Any:
     """The state of a list of objects."""
-    return sys.modules["flax.nnx"].State({i: state for i, state in enumerate(states) if jax.tree.leaves(state)})
+    return sys.modules["flax.nnx"].State(dict(enumerate(states)))
 
 
 def separated(state: Any, count: int) -> list[Any]:
@@ -101,9 +101,13 @@ def separated(state: Any, count: int) -> list[Any]:
 
 
 def update_objects(objects: Sequence[Any], states: Sequence[Any]) -> list[Any]:
-    for target, state in zip(objects, states):
-        if jax.tree.leaves(state):
+    try:
+        for target, state in zip(objects, states):
             sys.modules["flax.nnx"].update(target, state)
+    except ValueError:  # It cannot replace an array in a tuple or a dataclass. Building them anew can, but is slower.
+        with Changes(objects) as changes:
+            graph, _ = changes.split(changes.copies())
+            changes.apply(graph, joined(states))
     return list(objects)
 
 
