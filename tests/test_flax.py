@@ -122,6 +122,16 @@ def test_shared_variables_stay_shared():
     assert_same_state(*ends)
 
 
+def test_tree_mode_changes_nothing():
+    class Loose(Tied, pytree=False):
+        pass
+
+    ours, theirs = Loose(), Loose()
+    with nnx.set_graph_mode(False):
+        assert_close(mp.jit(lambda model, x: model(x), MESH, specs=BATCH)(ours, X), theirs(X))
+    assert_same_state(ours, theirs)
+
+
 @pytest.mark.parametrize("path", ["model/first/kernel", "model/second/kernel"])
 def test_a_shared_variable_answers_to_each_of_its_paths(path):
     model = Tied()

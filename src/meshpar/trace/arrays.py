@@ -128,7 +128,8 @@ def to_arrays(tree: Any, arguments: Sequence[Any] = (), numbers: bool = True) ->
             parts[i] = _held(part, numbers)
     objects, graph = [parts[i] for i in places], None
     if objects:
-        graph, state = sys.modules["flax.nnx"].split(objects)  # together, so that what they share stays shared
+        # Together, and whatever `nnx.set_graph_mode` says, so that what they share stays shared.
+        graph, state = sys.modules["flax.nnx"].split(objects, graph=True)
         for i, own in zip(places, separated(state, len(places))):
             parts[i] = own
     return outline.unflatten(parts), Form(outline, tuple(places), graph), objects

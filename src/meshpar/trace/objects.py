@@ -21,7 +21,7 @@ def is_object(value: object) -> bool:
 
 def parts_of(objects: Any) -> set[int]:
     """The ids of all the modules and variables in `objects`."""
-    return {id(node) for _, node in sys.modules["flax.nnx"].iter_graph(objects) if is_object(node)}
+    return {id(node) for _, node in sys.modules["flax.nnx"].iter_graph(objects, graph=True) if is_object(node)}
 
 
 def shared_paths(objects: Sequence[Any]) -> Iterator[list[tuple[Any, ...]]]:
