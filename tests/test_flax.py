@@ -199,6 +199,20 @@ def test_a_variable_may_hold_nothing():
     assert_close([step(cache, nnx.Module(), X) for _ in range(3)], [X, 2 * X, X])
 
 
+@pytest.mark.parametrize(
+    ("held", "message"),
+    [
+        (lambda: nnx.Param(X, ref=True), "a jax.Ref.*ref=False"),
+        (lambda: jax.new_ref(X), "a jax.Ref"),
+        (lambda: nnx.Param(X, hijax=True), "a hijax variable.*hijax=False"),
+        (lambda: nnx.Variable("name"), "a str among NNX state"),
+    ],
+)
+def test_state_that_is_not_arrays_is_refused(held, message):
+    with pytest.raises(mp.ShardingError, match=rf"test_flax.py:\d+ \w+ model/held\S*, {message}"):
+        mp.jit(lambda model, x: x, MESH, specs=BATCH)(nnx.Dict(held=held()), X)
+
+
 def test_nnx_objects_are_created_and_placed_split():
     step = mp.jit(train, MESH, specs={**BATCH, "model/up/kernel": [None, "tp"]}, donate_argnums=(0, 1))
     plan = step.plan(*nnx.eval_shape(make), X)

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from meshpar.annotate.trees import path_text
+from meshpar.annotate.trees import is_array, path_text
 from meshpar.errors import ShardingError
 from meshpar.source import Line, caller
 from meshpar.trace.arrays import Static, to_arrays
+from meshpar.trace.objects import is_object
 
 _Parameter = inspect.Parameter
 
@@ -100,16 +101,26 @@ class Call:
         self.leaves, self.structure = jax.tree.flatten(self.arrays)
         try:
             self.types = tuple(map(abstract, self.leaves))
-        except TypeError:
-            self._refuse_other_dtypes()
+        except (TypeError, AttributeError):
+            self._refuse_other_leaves()
             raise
 
-    def _refuse_other_dtypes(self) -> None:
+    def _refuse_other_leaves(self) -> None:
         for path, leaf in zip(self.paths(), self.leaves):
             if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "OSUMm":
                 raise ShardingError(
                     f"the call at {caller()} passes {path} with dtype {leaf.dtype}, which JAX cannot hold; "
                     "leave it out, or encode it as numbers."
+                ) from None
+            if is_object(leaf):  # any other variable is a pytree
+                raise ShardingError(
+                    f"the call at {caller()} passes {path}, a hijax variable, which the step cannot update in place; "
+                    "create it with hijax=False."
+                ) from None
+            if not is_array(leaf) and not isinstance(leaf, int | float | complex | jax.Ref):
+                raise ShardingError(
+                    f"the call at {caller()} passes {path}, a {type(leaf).__name__} among NNX state, which JAX cannot "
+                    "hold; make it a static attribute, or encode it as numbers."
                 ) from None
 
     def paths(self) -> list[str]:

@@ -50,6 +50,7 @@ def abstract_mesh(mesh: ProcessMesh, kind: AxisType = AxisType.Auto) -> Abstract
 
 
 def trace(fn: Callable[..., Any], call: Call, mesh: ProcessMesh, line: Line) -> Traced:
+    _check_arguments(call, line)
     clashes: list[Exception] = []
     for context, shardings in _contexts(call, mesh):
         types = [jax.ShapeDtypeStruct(s, t, weak_type=w, sharding=to) for (s, t, w), to in zip(call.types, shardings)]
@@ -127,6 +128,15 @@ def _apply(fn: Callable[..., Any], call: Call, arrays: Any) -> tuple[Any, list[A
         result, form, _ = to_arrays(returned, objects + others)
         graph, state = changes.split(objects + others)
         return result, separated(state, len(objects + others)), form, graph
+
+
+def _check_arguments(call: Call, line: Line) -> None:
+    for i, leaf in enumerate(call.leaves):
+        if isinstance(leaf, jax.Ref):
+            raise ShardingError(
+                f"the step given to mp.jit at {line} takes {call.paths()[i]}, a jax.Ref, which it cannot update in "
+                "place; keep the array in an NNX variable with ref=False."
+            )
 
 
 def _check_closure(constants: Any, line: Line) -> None:
