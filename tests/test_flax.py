@@ -1,5 +1,7 @@
 """Flax and Equinox models, passed as their users pass them."""
 
+import dataclasses
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -77,6 +79,25 @@ def test_train_and_eval_modes_have_their_own_plans():
             getattr(model, mode)()
         assert_close(step(ours, X), nnx.jit(lambda model, x: model(x))(theirs, X))
     assert_same_state(ours, theirs)
+
+
+def test_static_attributes_need_no_hash():
+    @dataclasses.dataclass
+    class Settings:
+        scales: dict
+
+    def fn(model, x):
+        return model(x) * sum(model.settings.scales["out"])
+
+    model = nnx.Conv(16, 4, (3,), padding=[(1, 1)], rngs=nnx.Rngs(0), kernel_metadata={"tags": ["conv"]})
+    model.settings, step = Settings({"out": [1]}), mp.jit(fn, MESH, specs=BATCH)
+    for _ in range(2):
+        assert_close(step(model, X), fn(model, X))
+        assert step.plan(model, X) is step.plan(nnx.clone(model), X)
+        model.settings.scales["out"].append(2)
+    for change in (lambda model: model.padding.append((0, 0)), lambda model: setattr(model, "seen", True)):
+        with pytest.raises(mp.ShardingError, match="changes the attributes of NNX objects"):
+            mp.jit(change, MESH).plan(model)
 
 
 def test_rngs_metrics_and_bare_variables():

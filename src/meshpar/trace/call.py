@@ -14,7 +14,7 @@ from meshpar.annotate.trees import is_array, path_text
 from meshpar.errors import ShardingError
 from meshpar.source import Line, caller
 from meshpar.trace.arrays import Static, to_arrays
-from meshpar.trace.objects import is_object
+from meshpar.trace.objects import frozen, is_object
 
 _Parameter = inspect.Parameter
 
@@ -141,7 +141,7 @@ class Call:
 
     def key(self) -> Hashable:
         """Equal for calls that one plan serves."""
-        key = (self.slots, self.statics, self.structure, self.form.graph, self.types)
+        key = (self.slots, self.statics, self.structure, frozen(self.form.graph), self.types)
         try:
             hash(key)
         except TypeError as error:

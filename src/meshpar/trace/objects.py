@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 _TAG = "meshpar"
@@ -27,6 +28,18 @@ def parts_of(objects: Any) -> set[int]:
 def shared_paths(objects: Sequence[Any]) -> Iterator[list[tuple[Any, ...]]]:
     """For each module or variable that is reached in several ways, its paths. They start with an object's index."""
     yield from sys.modules["flax.nnx"].find_duplicates(list(objects)) if objects else ()
+
+
+def frozen(value: Any) -> Any:
+    """`value` if it can be hashed, or else what it holds just now. NNX lets static attributes be lists and the like."""
+    try:
+        hash(value)
+    except TypeError:
+        if dataclasses.is_dataclass(value):
+            return type(value), *(frozen(getattr(value, field.name, None)) for field in dataclasses.fields(value))
+        if isinstance(value, list | tuple | set | Mapping):
+            return type(value), *map(frozen, value.items() if isinstance(value, Mapping) else value)
+    return value
 
 
 class Changes:

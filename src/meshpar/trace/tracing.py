@@ -23,7 +23,7 @@ from meshpar.mesh import ProcessMesh, use_default_mesh
 from meshpar.source import Line
 from meshpar.trace.arrays import Form, separated, to_arrays
 from meshpar.trace.call import Call
-from meshpar.trace.objects import Changes, parts_of
+from meshpar.trace.objects import Changes, frozen, parts_of
 
 _MESH_CLASH = re.compile(r"Mesh\(|found in mesh|context mesh|shard_map|of the mesh|out_sharding")
 _enclosing = jax.make_user_context(default_value=None)  # unlike a plain variable, it is in JAX's cache keys
@@ -93,7 +93,14 @@ def _trace(fn: Callable[..., Any], call: Call, types: list[jax.ShapeDtypeStruct]
         found.append((form, graph))
         return result, states
 
+    before = frozen(call.form.graph)
     jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(*types)
+    # Later calls would not repeat a change to such an attribute, and a kept graph would hand them this call's.
+    if before is not call.form.graph and (found[-1][1] is not None or frozen(call.form.graph) != before):
+        raise ShardingError(
+            f"the step given to mp.jit at {line} changes the attributes of NNX objects, or returns parts of them, and "
+            "one of their static attributes cannot be hashed; make it a tuple or a frozen dataclass."
+        )
     _check_closure(compat.open_jaxpr(jaxpr)[1], line)
     block = import_jaxpr(jaxpr)
     _warn_of_dropped_annotations(block)
