@@ -11,6 +11,7 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
+from jax.experimental.layout import Format
 
 import meshpar as mp
 from helpers import assert_close, normal, plain
@@ -334,6 +335,29 @@ def test_a_plan_made_under_rules_serves_calls_outside_them():
     with nn.logical_axis_rules(RULES):
         plan = step.plan(state, X)
     assert step.plan(state, X) is plan
+
+
+@pytest.mark.parametrize(
+    "box",
+    [
+        lambda: nnx.Param(X, out_sharding=(None, "b"), eager_sharding=False),
+        lambda: nnx.Param(
+            X, out_sharding=Format(None, jax.NamedSharding(MESH.to_jax(), jax.P(None, "tp"))), eager_sharding=False
+        ),
+        lambda: nn.LogicallyPartitioned(X, ("a", "b"), rules=(("b", "tp"),)),
+    ],
+    ids=["the last rule in NNX", "a format", "own rules alone in Linen"],
+)
+def test_metadata_means_what_it_does_in_flax(box):
+    with nn.logical_axis_rules((("a", "dp"), ("b", "dp"), ("b", "tp"))):
+        plan = mp.jit(lambda box: jax.tree.leaves(box), MESH).plan(box())
+    assert plan.outputs[0].shard_spec == [None, "tp"]
+
+
+def test_adafactor_on_weights_with_metadata():
+    params, optimizer = {"bias": nn.Partitioned(X[0], ("tp",))}, optax.adafactor(0.1)
+    args = (params, optimizer.init(params), params)
+    assert_close(mp.jit(optimizer.update, MESH)(*args), optimizer.update(*args))
 
 
 def test_metadata_with_an_unknown_axis_is_refused():

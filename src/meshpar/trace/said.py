@@ -66,7 +66,8 @@ def fill_in(
             continue
         if param in inside:
             leaf.annotation = inside[param]
-        elif boxed is not None and len(boxed) <= len(leaf.shape):
+        # Optax copies a weight's metadata to state of other shapes, such as Adafactor's factors and placeholders.
+        elif boxed is not None and len(boxed) <= len(leaf.shape) and leaf.shape != (1,):
             subject = f"{leaf.path} (Flax metadata {boxed})"
             spec = parse_spec(boxed, subject).on_mesh(mesh, leaf.shape, subject)
             leaf.annotation = Annotation(spec, Role.METADATA, line, leaf.path)
@@ -106,21 +107,18 @@ def _flax_metadata(tree: Any) -> Iterator[jax.P | None]:
 def _box_spec(box: Any) -> jax.P | None:
     from flax import linen
 
-    is_logical = isinstance(box, linen.LogicallyPartitioned)
+    around = linen.get_logical_axis_rules()
+    if isinstance(box, linen.LogicallyPartitioned):  # as in Flax, a logical name with no rule is not split
+        rules = around if box.rules is None else box.rules
+        return linen.logical_to_mesh_axes(box.names, rules) if box.names and rules else None
     if isinstance(box, linen.Partitioned):
-        names, own_rules = box.names, getattr(box, "rules", None)
-    else:
+        names, renamed = box.names, dict(reversed(around))
+    else:  # Linen takes a name's first rule, and NNX its last
         metadata = box.get_metadata()
-        names, own_rules = (
-            metadata.get("out_sharding") or metadata.get("sharding_names"),
-            metadata.get("sharding_rules"),
-        )
+        names, renamed = metadata.get("out_sharding"), dict((*around, *(metadata.get("sharding_rules") or ())))
+    names = getattr(names, "sharding", names)  # of a `Format`
     names = getattr(names, "spec", names)
     if not names:
         return None
-    rules = (*(own_rules or ()), *linen.get_logical_axis_rules())
-    if is_logical:  # as in Flax, a logical name with no rule is not split
-        return linen.logical_to_mesh_axes(names, rules) if rules else None
-    renamed = dict(reversed(rules))
     entries = [renamed.get(name, name) if isinstance(name, str) else name for name in names]
     return jax.P(*(tuple(entry) if isinstance(entry, list) else entry for entry in entries))
