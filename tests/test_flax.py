@@ -293,6 +293,17 @@ def test_nnx_layers_stacked_and_scanned():
     assert_close(step(build(), X), nnx.jit(fn)(build(), X))
 
 
+def test_per_microbatch_asks_for_a_clone_to_scan():
+    layers = nnx.vmap(lambda key: nnx.Linear(16, 16, rngs=nnx.Rngs(key)))(jax.random.split(jax.random.key(0), 3))
+
+    def loss(layers, x):
+        return nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)(x, layers).mean()
+
+    with pytest.raises(mp.ShardingError, match=r"nnx\.scan.*nnx\.clone"):
+        mp.per_microbatch(loss, 2)(layers, X)
+    assert_close(mp.per_microbatch(lambda layers, x: loss(nnx.clone(layers), x), 2)(layers, X), loss(layers, X))
+
+
 class Linen(nn.Module):
     box: object = nn.with_logical_partitioning
     names: tuple = ("embed", "hidden")

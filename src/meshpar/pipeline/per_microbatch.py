@@ -61,12 +61,14 @@ def per_microbatch(
             with labelled("per_microbatch", Slices(int(n), line)):
                 results = jax.vmap(one)(stacks)
         except Exception as error:
-            if type(error).__name__ != "TraceContextError":
+            # Some of NNX's transforms raise a plain ValueError.
+            if type(error).__name__ != "TraceContextError" and "node from different trace level" not in str(error):
                 raise
             raise ShardingError(
                 f"{subject}: the loss changes NNX state, such as batch statistics or an Rngs count, and each slice "
-                "would change it differently. Inside the loss work on nnx.clone(model), return what changed as aux, "
-                "and put the dropout key in the batch."
+                "would change it differently; or it gives a model to a transform such as nnx.scan, which writes it "
+                "back. Inside the loss work on nnx.clone(model), return what changed as aux, and put the dropout key "
+                "in the batch."
             ) from error
         if has_aux and not (isinstance(results, tuple | list) and len(results) == 2):
             raise ShardingError(f"{subject}: with has_aux=True the loss must return a pair, (loss, aux).")
