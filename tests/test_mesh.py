@@ -201,6 +201,16 @@ def test_only_grids_of_accelerators_are_arranged(monkeypatch):
     assert DeviceMap().lookup(4) == chips
 
 
+@pytest.mark.parametrize("height", [2, 4])
+def test_the_last_axis_stays_inside_a_tpu_slice(height, monkeypatch):
+    chips = [
+        SimpleNamespace(platform="tpu", device_kind="TPU v5 lite", slice_index=part, coords=(x, y, 0), core_on_chip=0)
+        for part, y, x in np.ndindex(2, height, 2)
+    ]
+    monkeypatch.setattr(jax, "devices", lambda: chips)
+    assert DeviceMap(grid=(2, 2 * height)).lookup(len(chips)) == chips
+
+
 def test_needs_no_back_end():
     program = """
 import pickle, jax

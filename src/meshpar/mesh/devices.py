@@ -34,8 +34,11 @@ class DeviceMap:
             )
         if self.grid is None or devices[0].platform == "cpu" or math.prod(self.grid) > len(devices):
             return devices
+        used = devices[: math.prod(self.grid)]
+        if used[0].platform == "tpu" and len({getattr(device, "slice_index", 0) for device in used}) > 1:
+            return devices  # `mesh_utils` goes by coordinates, which repeat in each slice, and may interleave them.
         try:
-            return list(mesh_utils.create_device_mesh(self.grid, devices[: math.prod(self.grid)]).flat)
+            return list(mesh_utils.create_device_mesh(self.grid, used).flat)
         except (AssertionError, NotImplementedError, ValueError):
             return devices  # The grid does not fit the interconnect. Any order is correct, if slower.
 
