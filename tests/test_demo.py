@@ -106,6 +106,7 @@ def test_resumes_after_a_kill_and_refuses_a_damaged_checkpoint(tmp_path, capsys)
         ("--checkpoint short", "cannot keep checkpoints in 'short'"),
         ("--checkpoint short/below", "cannot keep checkpoints in 'short/below'"),
         ("--checkpoint=", "expected a folder"),
+        ("--checkpoint gs://bucket/run", "expected a local folder"),
         ("--mesh dp=2,dp=2", "given twice"),
         ("--mesh tp=3", "does not divide the model's 8 attention heads"),
         ("--mesh dp=1000", "needs 1000 devices"),
