@@ -304,6 +304,11 @@ def test_per_microbatch_asks_for_a_clone_to_scan():
     assert_close(mp.per_microbatch(lambda layers, x: loss(nnx.clone(layers), x), 2)(layers, X), loss(layers, X))
 
 
+def test_per_microbatch_refuses_to_lose_an_rngs_count():
+    with pytest.raises(mp.ShardingError, match="NNX state in the batch"):
+        mp.per_microbatch(lambda batch: batch[0].sum() * batch[1].normal(()), 2)((X, nnx.Rngs(0)))
+
+
 class Linen(nn.Module):
     box: object = nn.with_logical_partitioning
     names: tuple = ("embed", "hidden")

@@ -15,6 +15,7 @@ from meshpar.errors import ShardingError
 from meshpar.mesh.checks import is_integer
 from meshpar.pipeline.config import Batch, checked_batch
 from meshpar.source import Line, calling_line
+from meshpar.trace.objects import is_object
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,16 @@ def per_microbatch(
         def one(parts: dict[int, Any]) -> Any:
             leaves = (parts.get(i, leaf) for i, (_, leaf) in enumerate(pairs))
             values = {**given, **dict(zip(keys, structure.unflatten(leaves)))}
-            return loss_fn(*(values[i] for i in range(len(args))), **{key: values[key] for key in kwargs})
+            # The batch's NNX objects are copies by now, so Flax would let a change pass, and it would be lost.
+            objects = [part for key in keys for part in jax.tree.leaves(values[key], is_object) if is_object(part)]
+            before = jax.tree.leaves(objects)
+            result = loss_fn(*(values[i] for i in range(len(args))), **{key: values[key] for key in kwargs})
+            if list(map(id, jax.tree.leaves(objects))) != list(map(id, before)):
+                raise ShardingError(
+                    f"{subject}: the loss changes NNX state in the batch, such as an Rngs count, and the change would "
+                    "be lost. Put a key in the batch, and make the Rngs from it inside the loss."
+                )
+            return result
 
         try:
             with labelled("per_microbatch", Slices(int(n), line)):
