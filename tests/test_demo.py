@@ -68,6 +68,14 @@ def kill_during_a_save(options, folder):
     assert demo.returncode == -signal.SIGKILL
 
 
+def test_a_numbered_folder_of_other_files_is_not_deleted(tmp_path, capsys):
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1" / "notes.txt").write_text("mine")
+    with pytest.raises(SystemExit, match="2"):
+        main(["--checkpoint", str(tmp_path)])
+    assert "would delete its subfolder '1'" in capsys.readouterr().err and (tmp_path / "1" / "notes.txt").exists()
+
+
 def test_resumes_after_a_kill_and_refuses_a_damaged_checkpoint(tmp_path, capsys):
     options, folder = ["--steps", "20", "--mesh", "dp=2"], tmp_path / "saved"
     main(options)

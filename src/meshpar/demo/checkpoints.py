@@ -37,6 +37,12 @@ def _explained(problem: str) -> Iterator[None]:
         raise CheckpointError(f"{problem}: {cause or type(error).__name__}") from error
 
 
+def _is_stray(path: Path) -> bool:
+    """Whether Orbax would take someone else's files for a checkpoint. Its own may be half deleted."""
+    names = [entry.name for entry in path.iterdir()] if path.name.isdigit() and path.is_dir() else []
+    return bool(names) and not any(name in ("state", "history") or name.startswith("_") for name in names)
+
+
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -44,6 +50,9 @@ class Checkpoints:
         with _explained(self._cannot_write):
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()  # Find out now, and not at the first save.
+            strays = [path.name for path in sorted(folder.iterdir()) if _is_stray(path)]
+        if strays:
+            raise CheckpointError(f"{self._cannot_write}: Orbax would delete its subfolder {strays[0]!r}; use another")
         options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
         with _explained(f"cannot read the checkpoints in {str(folder)!r}; use another folder"):
             self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
