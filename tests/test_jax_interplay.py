@@ -486,3 +486,22 @@ def test_metadata_on_a_value_and_a_linear_call_stay_split():
     step = mp.jit(fn, MESH, specs={"x": ["dp", "tp"]})
     assert_close(step(X), X * (X + 1))
     assert step.plan(X).bytes_sent == 0
+
+
+def test_a_shard_map_beside_a_constraint_with_a_bare_spec():
+    def fn(x):
+        doubled = jax.shard_map(lambda x: 2 * x, mesh=MESH.to_jax(), in_specs=P("dp"), out_specs=P("dp"))(x)
+        return lax.with_sharding_constraint(doubled, P(None, "tp"))
+
+    assert_close(mp.jit(fn, MESH)(X), jnp.asarray(2 * X))
+
+
+def test_explicit_axes_that_begin_inside_the_step():
+    step = mp.jit(lambda x, w: jnp.dot(jax.reshard(x, P("dp")), w, out_sharding=P("dp", "tp")), MESH)
+    assert_close(step(X, W), plain(jnp.dot, X, W))
+
+
+def test_an_argument_in_host_memory_is_moved_with_a_warning():
+    x = jax.device_put(X, NamedSharding(MESH.to_jax(), P("dp"), memory_kind="pinned_host"))
+    with pytest.warns(ShardingWarning, match="ignores that x lies in host memory"):
+        assert_close(mp.jit(lambda x: 2 * x, MESH)(x), jnp.asarray(2 * X))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
 import warnings
@@ -25,7 +26,7 @@ from meshpar.trace.arrays import Form, separated, to_arrays
 from meshpar.trace.call import Call
 from meshpar.trace.objects import Changes, frozen, parts_of
 
-_MESH_CLASH = re.compile(r"Mesh\(|found in mesh|context mesh|shard_map|of the mesh|out_sharding")
+_MESH_CLASH = re.compile(r"Mesh\(|found in mesh|context mesh|shard_map|of the mesh|out_sharding|Auto or Manual")
 _enclosing = jax.make_user_context(default_value=None)  # unlike a plain variable, it is in JAX's cache keys
 
 
@@ -78,6 +79,8 @@ def _contexts(call: Call, mesh: ProcessMesh) -> Iterator[tuple[AbstractMesh, lis
     stripped = [None] * len(call.leaves)
     yield abstract_mesh(mesh), stripped  # lets `with_sharding_constraint` take a bare PartitionSpec
     yield AbstractMesh((), ()), stripped  # a `shard_map` on another mesh needs no context around it
+    with contextlib.suppress(ShardingError):  # for both at once: the mesh of a `shard_map` also names its devices' kind
+        yield mesh.to_jax().abstract_mesh, stripped
     # Code that is written for explicit axes needs its arguments typed as they arrived.
     arrived = [x.sharding if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x).sharding for x in call.leaves]
     typed = [s if isinstance(s, jax.NamedSharding) and s.mesh.explicit_axes else None for s in arrived]
@@ -142,15 +145,19 @@ def _check_arguments(call: Call, line: Line) -> None:
         if isinstance(leaf, jax.Ref):
             raise ShardingError(
                 f"the step given to mp.jit at {line} takes {call.paths()[i]}, a jax.Ref, which it cannot update in "
-                "place; keep the array in an NNX variable with ref=False."
+                "place; pass the array, or keep it in an NNX variable with ref=False."
             )
+    shardings = (None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None) for leaf in call.leaves)
+    if pinned := [i for i, sharding in enumerate(shardings) if sharding and sharding.memory_kind == "pinned_host"]:
+        message = f"mp.jit at {line}: meshpar ignores that {call.paths()[pinned[0]]} lies in host memory, and moves it"
+        warnings.warn(f"{message} to the devices; to save memory there, use mp.Spread.", ShardingWarning, stacklevel=2)
 
 
 def _check_closure(constants: Any, line: Line) -> None:
     for constant in constants:
         if isinstance(constant, jax.Ref):
             raise ShardingError(
-                f"the step given to mp.jit at {line} takes or closes over a jax.Ref, which it cannot update in place; "
+                f"the step given to mp.jit at {line} closes over a jax.Ref, which it cannot update in place; "
                 "pass the array, and return its new value."
             )
         if isinstance(constant, jax.core.Tracer):
