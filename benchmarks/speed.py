@@ -55,7 +55,7 @@ def step() -> None:
             theirs = training(variant, jax.device_put(workload.make_args(0), variant.input_shardings[0]))
             ratios.append(
                 median_ratio(
-                    training(ours, ours.plan(*workload.make_args(0)).place(*workload.make_args(0))), theirs, 15
+                    training(ours, ours.plan(*workload.make_args(0)).place(*workload.make_args(0))), theirs, 21
                 )
             )
         print(
@@ -73,24 +73,30 @@ def dispatch() -> None:
     print(f"dispatch of 1,000 leaves: {ratio:.2f} of jax.jit's", flush=True)
 
 
+def cold_seconds(step: Callable[..., Any], args: tuple[Any, ...]) -> float:
+    jax.block_until_ready(args)
+    jax.clear_caches()
+    with baseline.without_remat_warnings():
+        return seconds(lambda: step(*args))
+
+
 def first_call() -> None:
     for name, make in WORKLOADS.items():
         workload = make()
         mesh, args = mp.ProcessMesh.grid(**workload.mesh).to_jax(), workload.make_args(0)
         shardings = baseline.pin_state(baseline.annotated(workload, mesh, args), mesh, args)
         ins = jax.tree.unflatten(jax.tree.structure(args), shardings)
-        times: list[list[float]] = [[], []]
+        peers = {"the same annotations'": workload}
+        if name in baseline.RULES:
+            peers["an expert's"] = make(hint=baseline.hint_from(baseline.RULES[name], mesh))
+        options: dict[str, Any] = {"in_shardings": ins, "out_shardings": (*ins[:2], None), "donate_argnums": (0, 1)}
+        rounds = []
         for _ in range(3):
-            plain = jax.jit(workload.step, in_shardings=ins, out_shardings=(*ins[:2], None), donate_argnums=(0, 1))
-            for taken, fn in zip(times, (sharded(workload), plain)):
-                args = jax.block_until_ready(workload.make_args(0))
-                jax.clear_caches()
-                with baseline.without_remat_warnings():
-                    taken.append(seconds(lambda: fn(*args)))
-        print(
-            f"first call of {name}: {min(times[0]) / min(times[1]):.2f} of jax.jit's with the same annotations",
-            flush=True,
-        )
+            steps = [sharded(workload), *(jax.jit(peer.step, **options) for peer in peers.values())]
+            rounds.append([cold_seconds(step, workload.make_args(0)) for step in steps])
+        ours, *theirs = np.min(rounds, 0)
+        ratios = ", ".join(f"{ours / taken:.2f} of {peer}" for peer, taken in zip(peers, theirs))
+        print(f"first call of {name}: {ratios}", flush=True)
 
 
 def planning() -> None:
