@@ -35,6 +35,7 @@ ONLY_RIGHT = {
     "on both sides": lambda y: jax.nn.softmax(y @ y.mT / 64) @ y,
     "looped": lambda y: lax.scan(lambda y, s: (jnp.sin(y * s), None), y + 1, jnp.arange(2.0))[0].sum(1),
     "noise": lambda y: (y * jax.random.uniform(jax.random.key(0), y.shape)).sum(1),
+    "cut both ways": lambda y: jax.nn.softmax(y[:, 1:, 3:], 1).max(1) + jnp.sin(y[..., 3:]).sum(1),
     "sliced again": lambda y: (y[:, 1:] * y[:, :-1]).sum(1) + y[:, -1],
 }
 
@@ -66,6 +67,13 @@ def padded_vocabulary(w, hidden, tokens):
     return optax.softmax_cross_entropy_with_integer_labels((hidden @ w)[..., :501], tokens).mean()
 
 
+def cut_twice(cut):
+    return lambda w, h, tokens: optax.softmax_cross_entropy_with_integer_labels(cut(h @ w), tokens[:, 1:]).mean()
+
+
+BOTH = {"1": [None, "dp", None], "w": [None, "sp"]}
+
+
 @pytest.mark.parametrize(
     ("loss", "specs", "pipeline"),
     [
@@ -73,6 +81,9 @@ def padded_vocabulary(w, hidden, tokens):
         (next_token, {"hidden": ["dp", "sp", None]}, mp.Pipeline(2, batch=(1, 2))),
         (before_the_head, {"hidden": ["dp", "sp", None]}, None),
         (padded_vocabulary, {"hidden": ["dp", None, None], "w": [None, "sp"]}, None),
+        (cut_twice(lambda y: y[:, :-1, :501]), BOTH, None),
+        (cut_twice(lambda y: y[:, 1:][..., 2:503]), BOTH, None),
+        (cut_twice(lambda y: y[..., :501][:, :-1]), BOTH, None),
     ],
 )
 def test_the_logits_are_never_gathered(loss, specs, pipeline):

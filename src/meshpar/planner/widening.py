@@ -20,7 +20,7 @@ import numpy as np
 from jax import lax
 from jax.lax import GatherScatterMode as Mode
 
-from meshpar.graph.ir import ANNOTATION, Block, Op, Value
+from meshpar.graph.ir import ANNOTATION, KERNEL, Block, Op, Value
 from meshpar.graph.shifts import SHIFT
 from meshpar.graph.simplify import prune
 from meshpar.graph.site import Site
@@ -32,19 +32,10 @@ from meshpar.planner.reach import propagate
 from meshpar.rules import Rules
 from meshpar.spmd.device import identity
 
-_LEAST_KEPT, _DEEPEST = 0.75, 12
+_LEAST_KEPT, _DEEPEST, _MOST_DIMS = 0.75, 12, 2
 _SHAPE_PARAMS = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
-_KNOWN_FORMS = {
-    *_SHAPE_PARAMS,
-    "slice",
-    "pad",
-    "split",
-    "concatenate",
-    "gather",
-    "scatter-add",
-    "argmax",
-    "argmin",
-}
+_KNOWN_FORMS = {*_SHAPE_PARAMS, SHIFT, "slice", "pad", "split", "concatenate"}
+_KNOWN_FORMS |= {"gather", "scatter-add", "argmax", "argmin"}
 """A rule with no local form holds at any size. Of the others, these are known here."""
 _MASKS: dict[str, Reduction] = {
     **dict.fromkeys(("reduce_sum", "dot_general", "scatter-add"), "sum"),
@@ -61,32 +52,37 @@ class Wide(NamedTuple):
 
 
 def widen_uneven_slices(block: Block, boundary: Boundary, grid: Grid, rules: Rules) -> None:
-    def is_uneven(op: Op, wide: Wide, ways: int) -> bool:
-        return wide.size % ways == 0 and op.outputs[0].shape[wide.dim] % ways > 0
-
-    trims = {op: wide for op in block.walk() if (wide := _trimmed(op))}
-    if not any(is_uneven(op, wide, math.gcd(wide.size, grid.mesh.size)) for op, wide in trims.items()):
-        return
-    marks = propagate(Network(block, boundary, rules), grid)
-    uneven = {
-        op: wide
-        for op, wide in trims.items()
-        for axis, outer in marks.at(op.inputs[0], wide.dim)
-        if axis not in marks.grid.stages and is_uneven(op, wide, outer * marks.grid.sizes[axis])
-    }
-    if uneven:
+    settled: set[Op] = set()
+    for _ in range(_MOST_DIMS):  # a round widens one dimension of each value
+        if not (uneven := _uneven_slices(block, boundary, grid, rules, settled)):
+            return
         for inner in [block, *(region for op in block.walk() for region in op.regions)]:
-            inner.ops = _Widening(rules).rewrite(inner.ops, uneven)
+            inner.ops = _Widening(rules, settled).rewrite(inner.ops, uneven)
         prune(block)
 
 
-def _trimmed(op: Op) -> Wide | None:
-    """If `op` only takes a few rows off one dimension: that dimension as it was."""
+def _uneven_slices(block: Block, boundary: Boundary, grid: Grid, rules: Rules, settled: set[Op]) -> dict[Op, Wide]:
+    def is_uneven(op: Op, wide: Wide, ways: int) -> bool:
+        return wide.size % ways == 0 and op.outputs[0].shape[wide.dim] % ways > 0
+
+    trims = [(op, wide) for op in block.walk() if op not in settled for wide in _trimmed(op)]
+    if not any(is_uneven(op, wide, math.gcd(wide.size, grid.mesh.size)) for op, wide in trims):
+        return {}
+    marks = propagate(Network(block, boundary, rules), grid)
+    return {
+        op: wide
+        for op, wide in trims
+        for axis, outer in marks.at(op.inputs[0], wide.dim)
+        if axis not in marks.grid.stages and is_uneven(op, wide, outer * marks.grid.sizes[axis])
+    }
+
+
+def _trimmed(op: Op) -> list[Wide]:
+    """The dimensions that `op` takes only a few rows off, as they were."""
     if op.name != "slice" or set(op.params["strides"] or [1]) != {1} or not _holds_numbers(op):
-        return None
-    (old,), (new,) = op.inputs, op.outputs
-    cut = [Wide(dim, size) for dim, size in enumerate(old.shape) if size != new.shape[dim]]
-    return cut[0] if len(cut) == 1 and new.shape[cut[0].dim] >= _LEAST_KEPT * cut[0].size else None
+        return []
+    sizes = enumerate(zip(op.inputs[0].shape, op.outputs[0].shape))
+    return [Wide(dim, old) for dim, (old, new) in sizes if _LEAST_KEPT * old <= new < old]
 
 
 def _holds_numbers(op: Op) -> bool:
@@ -104,8 +100,9 @@ def _masked(x: Any, dim: int, rows: int, fill: Any) -> Any:
 class _Widening:
     """For one block."""
 
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
+    def __init__(self, rules: Rules, settled: set[Op]) -> None:
+        """`settled` gets the slices that are left for the ops which cannot take spare rows."""
+        self._rules, self._settled = rules, settled
         self._ops: list[Op] = []
         self._versions: dict[tuple[Value, Wide], Value] = {}
         self._downstream: dict[Value, Wide] = {}
@@ -114,9 +111,11 @@ class _Widening:
     def rewrite(self, ops: list[Op], uneven: dict[Op, Wide]) -> list[Op]:
         for op in ops:
             given = [(i, self._downstream[value]) for i, value in enumerate(op.inputs) if value in self._downstream]
+            if any(self._pad_back(op, wide) or self._follow(op, i, wide) for i, wide in given):
+                continue
             if op in uneven:
                 self._begin(op, uneven[op])
-            elif not any(self._pad_back(op, wide) or self._follow(op, i, wide) for i, wide in given):
+            else:
                 self._ops.append(op)
         return self._ops
 
@@ -134,18 +133,30 @@ class _Widening:
         if start:
             zero, rows = Value((), x.dtype, np.zeros((), x.dtype)), value.shape[wide.dim]
             x = self._shift([x, zero], [(0, start, rows), (1, 0, wide.size - rows)], wide.dim, x.like(), op)
-        self._versions[value, wide], self._downstream[value] = x, wide
-        self._ops.append(op)
+        if x.shape != (version := _like(value, wide)).shape:
+            starts = [0 if dim == wide.dim else first for dim, first in enumerate(op.params["start_indices"])]
+            ends = [first + size for first, size in zip(starts, version.shape)]
+            x = self._spell(lambda x: lax.slice(x, starts, ends), [x], version, op.site)
+        self._versions[value, wide] = x
+        self._narrow(value, wide, op.site)
+
+    def _narrow(self, value: Value, wide: Wide, site: Site) -> None:
+        version, self._downstream[value] = self._versions[value, wide], wide
+        self._spell(lambda x: lax.slice_in_dim(x, 0, value.shape[wide.dim], axis=wide.dim), [version], value, site)
+        self._settled.add(self._ops[-1])
 
     def _pad_back(self, op: Op, wide: Wide) -> bool:
         """The slice's gradient."""
-        if op.name != "pad" or op.outputs[0].shape != _like(op.inputs[0], wide).shape:
+        if op.name != "pad" or op.outputs[0].shape[wide.dim] != wide.size:
             return False
         config = op.params["padding_config"]
         (low, high, gaps), rows = config[wide.dim], op.inputs[0].shape[wide.dim]
-        if gaps or min(low, high) < 0 or sum(map(any, config)) > 1:
+        if gaps or min(low, high) < 0:
             return False
         inputs = [self._versions[op.inputs[0], wide], op.inputs[1]]
+        others = [(0, 0, 0) if dim == wide.dim else edges for dim, edges in enumerate(config)]
+        if any(map(any, others)):
+            inputs[0] = self._spell(lambda x, fill: lax.pad(x, fill, others), inputs, op.outputs[0].like(), op.site)
         if low:
             self._shift(inputs, [(1, 0, low), (0, 0, rows), (1, 0, high)], wide.dim, op.outputs[0], op)
         else:
@@ -156,10 +167,10 @@ class _Widening:
         dims = self._joined(op, operand, wide)
         if dims is None:
             return False
-        for value, dim, version in zip(op.outputs, dims[len(op.inputs) :], self._emit(op, dims, wide.size, 0)):
+        self._emit(op, dims, wide.size, 0)
+        for value, dim in zip(op.outputs, dims[len(op.inputs) :]):
             if dim is not None:
-                self._downstream[value] = Wide(dim, wide.size)
-                self._spell(lambda x: lax.slice_in_dim(x, 0, value.shape[dim], axis=dim), [version], value, op.site)
+                self._narrow(value, Wide(dim, wide.size), op.site)
         return True
 
     def _version(self, value: Value, wide: Wide, site: Site, depth: int) -> Value:
@@ -179,7 +190,7 @@ class _Widening:
 
     def _joined(self, op: Op, tensor: int, wide: Wide) -> list[int | None] | None:
         """For each operand and result, the dimension that widens with `tensor`'s. None if the op does not allow it."""
-        if op.primitive is None or op.effectful or op.name == ANNOTATION or not _holds_numbers(op):
+        if op.regions or op.effectful or op.name in (ANNOTATION, KERNEL) or not _holds_numbers(op):
             return None
         rule, values = self._rules.of(op), (*op.inputs, *op.outputs)
         tensors = (*rule.operands, *rule.results)
@@ -198,7 +209,7 @@ class _Widening:
         is_passed = factor not in rule.reduced and factor not in rule.exchanged
         return dims if is_passed or op.name in _MASKS else None
 
-    def _emit(self, op: Op, dims: list[int | None], size: int, depth: int) -> list[Value]:
+    def _emit(self, op: Op, dims: list[int | None], size: int, depth: int) -> None:
         values, count = (*op.inputs, *op.outputs), len(op.inputs)
         rows = next(value.shape[dim] for value, dim in zip(values, dims) if dim is not None)
         inputs = [v if d is None else self._version(v, Wide(d, size), op.site, depth) for v, d in zip(op.inputs, dims)]
@@ -214,7 +225,6 @@ class _Widening:
                 outputs[i].fill = value.fill if all(x.fill is not None for x in inputs) else None
         params = _wide_params(op, dims[0], outputs[0], size)
         self._ops.append(replace(op, inputs=inputs, outputs=outputs, params=params))
-        return outputs
 
     def _neutral(self, x: Value, dim: int, rows: int, op: Op) -> Value:
         """With spare rows that leave `op`'s result as it is."""
