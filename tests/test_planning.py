@@ -97,10 +97,11 @@ def test_gradients_that_fall_due_in_batches_are_the_same():
 
 def test_the_loss_is_read_from_the_logits_before_the_backward_loop():
     def loss(params, x, labels):
-        logits = lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params["layers"])[0] @ params["head"]
+        hidden, _ = lax.scan(jax.checkpoint(lambda x, w: (jnp.tanh(x @ w) @ w.T, None)), x, params["layers"])
+        logits = hidden @ params["head"]
         return (jax.nn.logsumexp(logits, 1) - jnp.take_along_axis(logits, labels[:, None], 1)[:, 0]).mean()
 
-    args = {"layers": normal(2, 8, 8), "head": normal(8, 256)}, normal(32, 8), np.arange(32)
+    args = {"layers": normal(2, 8, 512) / 32, "head": normal(8, 256)}, normal(32, 8), np.arange(32)
     step = mp.jit(jax.value_and_grad(loss), mp.ProcessMesh.grid(dp=2), specs={"1": ["dp", None]})
     assert_close(step(*args), plain(jax.value_and_grad(loss), *args), 1e-4)
     ((cotangent, due),) = step.plan(*args)._planned.completion.program.deadlines.items()

@@ -12,7 +12,7 @@ from meshpar.layout.traffic import ALL_GATHER
 from meshpar.planner.choices import Choices
 from meshpar.planner.costs import Costs, inner_layout
 from meshpar.planner.deadlines import set_gradient_deadlines, set_loss_deadline
-from meshpar.planner.memory import local_bytes, most_held
+from meshpar.planner.memory import course_of, local_bytes
 from meshpar.planner.network import Boundary, Kind, Network, Node
 from meshpar.planner.options import Menu
 from meshpar.planner.program import Move, Program, build_program
@@ -50,12 +50,12 @@ def complete(block: Block, boundary: Boundary, grid: Grid, rules: Rules, bounds:
     if too_large := _too_large_for_the_loop(choices):
         choices, within_bounds = _choose(network, menus, grid, dict.fromkeys(too_large, FORBIDDEN_BYTE) | held, bounds)
     program = build_program(block, choices, set())
-    most = most_held(program, grid.sizes)
-    if regathered := _worth_gathering_again(program, weights, most, grid):
+    course = course_of(program, grid.sizes)
+    if regathered := _worth_gathering_again(program, weights, max(course, default=0), grid):
         program = build_program(block, choices, regathered)
-        most = most_held(program, grid.sizes)
-        set_gradient_deadlines(program, most)
-    set_loss_deadline(program, most, grid.sizes)
+        course = course_of(program, grid.sizes)
+        set_gradient_deadlines(program, max(course))
+    set_loss_deadline(program, course, grid.sizes)
     return Completion(grid, program, reach, menus, choices, within_bounds)
 
 

@@ -16,18 +16,20 @@ LARGE_SHARE = 0.05
 """Of peak memory. A smaller tensor may be held for a loss or a metric."""
 
 
-def set_loss_deadline(program: Program, held: int, sizes: Sizes) -> None:
+def set_loss_deadline(program: Program, course: list[int], sizes: Sizes) -> None:
     """What the forward pass boils down from a large tensor, for the results alone, is due at the first cotangent."""
-    needed, due = _read_by_matmuls(program), list[Copy]()
-    for run in (step for step in program.steps if isinstance(step, Run)):
-        if run.site.phase == "backward" and _is_heavy(run):
-            if due and (cotangent := _cotangent(run.results, needed)):
+    needed, peak = _read_by_matmuls(program), max(course, default=0)
+    due: dict[Copy, int] = {}
+    for i, step in enumerate(program.steps):
+        if step.site.phase == "backward" and _is_heavy(step) and (cotangent := _cotangent(step.results, needed)):
+            # A deadline breaks a fusion, so it is set only where the peak would otherwise rise.
+            if due and max(course[i + 1 :], default=0) + max(due.values()) > (1 + LARGE_SHARE) * peak:
                 program.deadlines.setdefault(cotangent, []).extend(due)
-                return
-        elif run.site.phase == "forward" and needed.isdisjoint(run.results):
-            read = max((local_bytes(copy, sizes) for copy in run.operands), default=0)
-            if read > LARGE_SHARE * held:
-                due += [copy for copy in run.results if 0 < local_bytes(copy, sizes) < LARGE_SHARE * read]
+            return
+        if isinstance(step, Run) and step.site.phase == "forward" and needed.isdisjoint(step.results):
+            read = max((local_bytes(copy, sizes) for copy in step.operands), default=0)
+            small = (copy for copy in step.results if 0 < local_bytes(copy, sizes) < LARGE_SHARE * read)
+            due.update(dict.fromkeys(small if read > LARGE_SHARE * peak else (), read))
 
 
 def set_gradient_deadlines(program: Program, held: int) -> None:

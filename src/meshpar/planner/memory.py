@@ -91,6 +91,6 @@ def holdings(
     return Holdings(course, live | inside.get(peak, {}))
 
 
-def most_held(program: Program, sizes: Sizes) -> int:
-    """Beside the parameters and a pipeline's buffers."""
-    return max(holdings(program, sizes, lambda _: 0).course, default=0)
+def course_of(program: Program, sizes: Sizes) -> list[int]:
+    """The bytes held during each step, beside the parameters and a pipeline's buffers."""
+    return holdings(program, sizes, lambda _: 0).course
