@@ -116,7 +116,7 @@ def collectives(program: Program, choices: Choices, fallback: Line) -> list[Coll
         transfers = _transfers(step, choices)
         if transfers and isinstance(step, Run) and step.op.name == "conv_general_dilated":
             # A kernel's gradient fetches the halo that the forward pass did, and XLA sends it once.
-            halo = (step.operands[0], *transfers)
+            halo = (step.operands[0], *(transfer for transfer, _ in transfers))
             transfers = [] if halo in halos and step.op.site.phase == "backward" else transfers
             halos.add(halo)
         for (kind, axes, shape, sent, own_times), site in transfers:

@@ -61,7 +61,7 @@ def _compare(planned: Planned, call: Call, sharded: Callable[[], list[Any]]) -> 
     if any(map(_needs_mesh, ops)):
         inputs, plain = replay().everywhere(call.leaves), jax.jit(replay().run_unsplit)
     else:
-        inputs = jax.device_put(call.leaves, mesh.to_jax().devices.flat[0])
+        inputs = jax.device_put(call.leaves, jax.sharding.make_single_device_sharding(mesh.to_jax().devices.flat[0]))
         plain = jax.jit(plain_function(planned.request.fn, call, mesh))
     want = plain(*inputs)
     try:
