@@ -60,3 +60,10 @@ def spec_per_leaf(specs: Any, tree: Any, subject: str, mesh: ProcessMesh | None 
             "those to leave open. (A single spec is a list, never a tuple.)"
         )
     return [spec for key, child in inner for spec in spec_per_leaf(given.get(key), child, f"{subject}, {key}", mesh)]
+
+
+def on_raw_keys(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`fn(x)`, through the key's data if `x` holds random keys."""
+    if is_key(x.dtype):
+        return jax.random.wrap_key_data(fn(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+    return fn(x)

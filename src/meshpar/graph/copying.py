@@ -11,7 +11,7 @@ Renaming = dict[Value, Value]
 def copy_value(value: Value, timed: bool = True) -> Value:
     """`timed` keeps its place in the microbatch loop."""
     fresh = value.like()
-    fresh.fill, fresh.in_time = value.fill, value.in_time if timed else None
+    fresh.fill, fresh.extents, fresh.in_time = value.fill, value.extents, value.in_time if timed else None
     return fresh
 
 

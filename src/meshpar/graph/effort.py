@@ -2,7 +2,7 @@
 
 import enum
 
-from meshpar.graph.ir import ANNOTATION, Op
+from meshpar.graph.ir import ANNOTATION, MASK, Op
 
 
 class Effort(enum.IntEnum):
@@ -19,7 +19,7 @@ class Effort(enum.IntEnum):
 _NAMES = {
     Effort.VIEW: f"reshape transpose squeeze {ANNOTATION}",
     Effort.BROADCAST: "broadcast_in_dim iota",
-    Effort.ARITHMETIC: "add sub mul div max neg square convert_element_type",
+    Effort.ARITHMETIC: f"add sub mul div max neg square convert_element_type {MASK}",
     Effort.TRANSCENDENTAL: "exp log tanh logistic erf pow sin cos random_bits",
     Effort.UNFUSED: "sort top_k fft cumsum",
 }

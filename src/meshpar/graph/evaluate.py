@@ -10,9 +10,11 @@ from jax import lax
 from jax.extend import source_info_util
 
 from meshpar import compat
-from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, SHARD_MAP, SHIFT, Block, Op, Value
+from meshpar.annotate.trees import on_raw_keys
+from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, MASK, RESIZE, SCAN, SHARD_MAP, SHIFT, Block, Op, Value
 from meshpar.graph.settings import x64_if
 from meshpar.graph.site import Site
+from meshpar.layout.extent import Extent
 
 Region = Callable[[Sequence[Any]], list[Any]]
 Apply = Callable[[Op, list[Any]], Sequence[Any]]
@@ -64,6 +66,11 @@ def apply(op: Op, operands: list[Any]) -> Sequence[Any]:
     """An op with no regions, on replicated values."""
     if op.name == SHIFT:
         return [shift(operands, op.params["dimension"], op.params["pieces"], op.outputs[0].shape)]
+    if op.name == MASK:
+        return [mask(operands[0], operands[1], op.params["padding"], lambda d: lax.iota(np.int32, operands[0].shape[d]))]
+    if op.name == RESIZE:
+        dim = op.params["dimension"]
+        return [on_raw_keys(lambda x: _resized(x, dim, op.outputs[0].shape[dim]), operands[0])]
     return operands if op.name in (ANNOTATION, SHARD_MAP) else op.bind(*operands)
 
 
@@ -94,3 +101,15 @@ def shift(operands: Sequence[Any], dim: int, pieces: Sequence[tuple[int, int, in
         for index, start, length in pieces
     ]
     return lax.concatenate(parts, dim)
+
+
+def mask(x: Any, fill: Any, padding: Sequence[tuple[int, Extent]], positions: Callable[[int], Any]) -> Any:
+    """What a `MASK` op computes. It selects, since a product with zero would keep a NaN."""
+    for dim, extent in padding:
+        is_row = lax.broadcast_in_dim(extent.read(positions(dim))[1], x.shape, (dim,))
+        x = lax.select(is_row, x, lax.broadcast(fill, x.shape))
+    return x
+
+
+def _resized(x: Any, dim: int, size: int) -> Any:
+    return lax.pad(x, np.zeros((), x.dtype), [(0, (size - x.shape[dim]) * (d == dim), 0) for d in range(x.ndim)])

@@ -15,17 +15,18 @@ from jax.sharding import AbstractMesh
 
 from meshpar.graph.settings import bind_under
 from meshpar.graph.site import Site
+from meshpar.layout.extent import Extents
 from meshpar.layout.layout import Choice, Placement
 
 ANNOTATION = "shard_tensor"
 SCAN, WHILE, COND, CHECKPOINT, SHARD_MAP = "scan", "while", "cond", "checkpoint", "shard_map"
-PIPELINE, SHIFT = "pipeline", "shift"
+PIPELINE, SHIFT, MASK, RESIZE = "pipeline", "shift", "mask", "resize"
 
 
 class Value:
     """A tensor, with its global shape."""
 
-    __slots__ = ("constant", "dtype", "fill", "in_time", "nbytes", "producer", "shape")
+    __slots__ = ("constant", "dtype", "extents", "fill", "in_time", "nbytes", "producer", "shape")
 
     def __init__(self, shape: Sequence[int], dtype: Any, constant: Any = None) -> None:
         self.shape, self.dtype = tuple(shape), dtype
@@ -34,6 +35,8 @@ class Value:
         self.producer: Op | None = None
         self.in_time: Placement = None
         """In a microbatch loop: the dimension that is cut, or the reduction that is accumulating."""
+        self.extents: Extents = ()
+        """Where the user's rows lie, if it is padded."""
         self.fill: Any = None
         """The number in every element, where that is known."""
         if constant is not None and not self.shape and not isinstance(constant, jax.core.Tracer):
@@ -46,6 +49,16 @@ class Value:
 
     def like(self, shape: Sequence[int] | None = None) -> Value:
         return Value(self.shape if shape is None else shape, self.dtype)
+
+    def padded(self, extents: Extents) -> Value:
+        """A value that stands for this one."""
+        other = self.like([extent.size for extent in extents])
+        other.extents, other.fill = extents, self.fill
+        return other
+
+    @property
+    def unpadded_shape(self) -> tuple[int, ...]:
+        return tuple(extent.rows for extent in self.extents) or self.shape
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"

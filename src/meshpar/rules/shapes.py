@@ -9,7 +9,7 @@ from jax import Array, lax
 from meshpar.graph.ir import Op
 from meshpar.rules.registry import gathered, rule
 from meshpar.rules.rule import ANY_PARTIAL, Local, Product, Rule, every_dim, make_rule
-from meshpar.spmd.reshard import on_raw_keys
+from meshpar.annotate.trees import on_raw_keys
 
 
 def moving(op: Op, operands: list[Any], results: list[Any], **facts: Any) -> Rule:

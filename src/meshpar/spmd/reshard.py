@@ -6,24 +6,16 @@ from collections.abc import Callable, Container
 from fractions import Fraction
 from typing import Any, cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from meshpar.annotate.trees import is_key
+from meshpar.annotate.trees import on_raw_keys
 from meshpar.layout.grid import Axes, Shape, Sizes
 from meshpar.layout.layout import Layout, Partial, Split, splits, with_placements
 from meshpar.layout.route import DEFER, SLICE, Hop
 from meshpar.layout.traffic import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER
 from meshpar.spmd.device import Device, identity
-
-
-def on_raw_keys(fn: Callable[[Array], Array], x: Array) -> Array:
-    """`fn(x)`, through the key's data if `x` holds random keys."""
-    if is_key(x.dtype):
-        return jax.random.wrap_key_data(fn(jax.random.key_data(x)), impl=jax.random.key_impl(x))
-    return fn(x)
 
 
 def take_hop(device: Device, x: Array, layout: Layout, hop: Hop, is_selection: bool = False) -> Array:
