@@ -1,3 +1,16 @@
+"""New ops, written as JAX code."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from meshpar.graph.copying import renamed
+from meshpar.graph.dce import prune
+from meshpar.graph.importer import import_function
+from meshpar.graph.ir import Block, Op, Value
+from meshpar.graph.settings import x64_if
+from meshpar.graph.site import Site
+
+
 def spelled(fn: Callable[..., Any], inputs: Sequence[Value], output: Value, site: Site) -> list[Op]:
     """The ops of `fn`, from `inputs` to `output`, which it must compute anew."""
     block = _traced(fn, inputs, site)

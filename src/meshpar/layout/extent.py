@@ -64,6 +64,13 @@ class Extent(NamedTuple):
             factors.insert(0, Extent.product(taken))
         return [Extent.product(Extent.padded(*digit) for digit in left), *factors]
 
+    def position(self, number: int) -> int:
+        """Where the row of this number lies."""
+        position, stride = 0, 1
+        for rows, size in reversed(self.digits[1:]):
+            position, number, stride = position + number % rows * stride, number // rows, stride * size
+        return position + number * stride
+
     def read(self, positions: Any) -> tuple[Any, Any]:
         """The number of the row at each of `positions`, and whether a row is there."""
         number, is_row, stride = 0, True, 1

@@ -10,6 +10,7 @@ from typing import Any
 from meshpar.graph.ir import Op, Value
 from meshpar.layout.layout import Partial
 from meshpar.ops.attention.options import Window
+from meshpar.rules.padded import Padded
 from meshpar.rules.registry import rule
 from meshpar.rules.rule import Flops, Local, Product, Rule, make_rule, no_dim
 
@@ -45,7 +46,13 @@ def _attention(op: Op) -> Rule:
     matmuls = _FORWARD_MATMULS if is_forward else _BACKWARD_MATMULS
     flops = _flops(op.params["options"].window, query.shape[-3], key.shape[-3], matmuls)
     backward: dict[str, Any] = {} if is_forward else {"summed": ["g"], "recomputed": _RECOMPUTED}
-    return make_rule(op, operands, results, heavy=True, flops=flops, **backward)
+    return make_rule(op, operands, results, heavy=True, flops=flops, unpadded=["g"], padded=_attend_rows, **backward)
+
+
+def _attend_rows(padded: Padded, *operands: Value) -> list[Value]:
+    """A kernel may take addresses from the segments, so their padding must be sound."""
+    is_index = [x.dtype.kind in "iu" for x in operands]
+    return padded.bind(*(padded.masked(x, i, 0, padded.dims(i)) if is_index[i] else x for i, x in enumerate(operands)))
 
 
 class _Cudnn:
@@ -95,6 +102,9 @@ def _cudnn(op: Op) -> Rule:
         operands += [cudnn.log_sum, cudnn.query, cudnn.query]
         results, summed = [cudnn.query, cudnn.key, cudnn.key, bias], ["b", "h", "g"]
     facts: dict[str, Any] = {"summed": summed, "flops": flops, "recomputed": cudnn.recomputed, "heavy": True}
+    # The gradient of a bias sums over the padding too, and cuDNN takes no length of zero.
+    is_plain = not any(value.nbytes for value in op.inputs[3:10])
+    facts |= {"unpadded": ["g"] if is_plain else ["b", "h", "g"], "padded": Padded.bind}
     if offsets.nbytes or pages.nbytes:
         limit = "cuDNN numbers packed segments and pages over the whole batch; use mp.attention with segment_ids"
         facts |= {"replicated": ["b"], "heavy": False, "limit": limit}

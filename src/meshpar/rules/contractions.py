@@ -6,11 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from meshpar.graph.ir import Op
+from meshpar.graph.ir import Op, Value
+from meshpar.layout.grid import Shape
+from meshpar.rules.padded import Padded
 from meshpar.rules.elementwise import holds_partial_sums
 from meshpar.rules.registry import rule
 from meshpar.rules.rule import Local, Product, Rule, make_rule
-from meshpar.rules.windows import with_halo
+from meshpar.rules.windows import high_padding, with_halo
 
 
 def _summed(op: Op, labels: list[Any]) -> dict[str, Any]:
@@ -48,7 +50,11 @@ def matmul_rule(op: Op, operands: list[list[Any]], result: list[Any], summed: li
 
 @rule("dot_general")
 def _dot(op: Op) -> Rule:
-    return matmul_rule(op, *matmul_labels(op, op.params["dimension_numbers"]))
+    return matmul_rule(op, *matmul_labels(op, op.params["dimension_numbers"]), padded=_multiply_rows)
+
+
+def _multiply_rows(padded: Padded, *operands: Value) -> list[Value]:
+    return padded.bind(*padded.neutral(operands, 0))
 
 
 @rule("scaled_dot", "scaled_matmul", "scaled_matmul_wrapper")
@@ -89,7 +95,8 @@ def _convolution(op: Op) -> Rule:
     flops = 2 * math.prod(out.shape) * math.prod(rhs.shape[dim] for dim in specs.rhs_spec[1:])
     operands = [ordered(lhs_labels, specs.lhs_spec), ordered(rhs_labels, specs.rhs_spec)]
     results = [ordered(out_labels, specs.out_spec)]
-    return make_rule(op, operands, results, exchanged=spatial, local=_convolve, **_work(flops), **_summed(op, summed))
+    facts = {"local": _convolve, "padded": _convolve_rows, **_work(flops), **_summed(op, summed)}
+    return make_rule(op, operands, results, exchanged=spatial, positional=spatial, **facts)
 
 
 def _convolve(local: Local, lhs: Array, rhs: Array) -> list[Array]:
@@ -102,9 +109,24 @@ def _convolve(local: Local, lhs: Array, rhs: Array) -> list[Array]:
             step = taps * spacing if local.axes(specs.rhs_spec[2 + n], 1) else outputs * stride
             length = (outputs - 1) * stride + (taps - 1) * spacing + 1
             lhs, padding[n] = with_halo(local, lhs, dim, -padding[n][0], step, length, params["lhs_dilation"][n], 0)
-    changes: dict[str, Any] = {"padding": tuple(padding)}
+    return local.op.bind(lhs, rhs, padding=tuple(padding), **_group_counts(params, lhs.shape, rhs.shape, local.shape()))
+
+
+def _convolve_rows(padded: Padded, lhs: Value, rhs: Value) -> list[Value]:
+    params, specs, shape = padded.op.params, padded.op.params["dimension_numbers"], padded.shape()
+    padding = list(params["padding"])
+    for n, (low, _) in enumerate(padding):
+        rows, taps, outputs = (sizes[spec[2 + n]] for sizes, spec in zip((lhs.shape, rhs.shape, shape), specs))
+        window = (params[name][n] for name in ("window_strides", "lhs_dilation", "rhs_dilation"))
+        padding[n] = (low, high_padding(rows, outputs, padding[n], taps, *window))
+    counts = _group_counts(params, lhs.shape, rhs.shape, shape)
+    return padded.bind(*padded.neutral([lhs, rhs], 0), padding=tuple(padding), **counts)
+
+
+def _group_counts(params: dict[str, Any], lhs: Shape, rhs: Shape, out: Shape) -> dict[str, int]:
+    specs, counts = params["dimension_numbers"], {}
     if params["feature_group_count"] > 1:
-        changes["feature_group_count"] = lhs.shape[specs.lhs_spec[1]] // rhs.shape[specs.rhs_spec[1]]
+        counts["feature_group_count"] = lhs[specs.lhs_spec[1]] // rhs[specs.rhs_spec[1]]
     if params["batch_group_count"] > 1:
-        changes["batch_group_count"] = lhs.shape[specs.lhs_spec[0]] // local.shape()[specs.out_spec[0]]
-    return local.op.bind(lhs, rhs, **changes)
+        counts["batch_group_count"] = lhs[specs.lhs_spec[0]] // out[specs.out_spec[0]]
+    return counts

@@ -8,6 +8,7 @@ replicated value with such a slice, and a gather or scatter of one window become
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,8 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import GatherScatterMode as Mode
 
-from meshpar.graph.ir import Op
+from meshpar.graph.ir import Op, Value
+from meshpar.rules.padded import Padded
 from meshpar.layout.layout import Partial
 from meshpar.rules.elementwise import holds_partial_sums
 from meshpar.rules.registry import rule
@@ -29,9 +31,9 @@ _COMBINED_BY = dict.fromkeys(("scatter-add", "scatter-sub"), Partial.SUM)
 _COMBINED_BY |= {"scatter-max": Partial.MAX, "scatter-min": Partial.MIN}
 
 
-def _clamped(index: Array, highest: int) -> tuple[Array, Array]:
+def _clamped(index: Array, highest: Any) -> tuple[Array, Array]:
     """`index` within 0 and `highest`, as a wide signed integer, and whether it was so already."""
-    within = jnp.clip(index, 0, np.asarray(min(highest, jnp.iinfo(index.dtype).max), index.dtype))
+    within = jnp.clip(index, 0, np.minimum(highest, min(jnp.iinfo(index.dtype).max, sys.maxsize)).astype(index.dtype))
     return within.astype(np.int64 if index.dtype.itemsize > 4 else np.int32), within == index
 
 
@@ -45,8 +47,20 @@ def _dynamic_slice(op: Op) -> Rule:
     result = [("part", dim) if dim in cut else dim for dim in dims]
     kin = [(dim, result[dim]) for dim in cut if op.outputs[0].shape[dim] > 1]
     stepped = [dim for dim in cut if op.outputs[0].shape[dim] == 1]
-    facts = {"replicated": [result[dim] for dim in cut], "summed": cut, "stepped": stepped, "kin": kin}
-    return moving(op, [dims, *[[]] * len(dims)], [result], linear=[0], local=_slice_locally, **facts)
+    facts = {"replicated": [result[dim] for dim in cut], "summed": cut, "stepped": stepped, "kin": kin, "positional": cut}
+    return moving(op, [dims, *[[]] * len(dims)], [result], linear=[0], local=_slice_locally, padded=_slice_rows, **facts)
+
+
+def _slice_rows(padded: Padded, x: Value, *starts: Value) -> list[Value]:
+    return padded.bind(x, *_starts_in_rows(padded, starts, padded.op.outputs[0].shape), slice_sizes=padded.shape())
+
+
+def _starts_in_rows(padded: Padded, given: Sequence[Value], part: Sequence[int]) -> list[Value]:
+    starts = list(given)
+    for dim in sorted({*padded.dims()} & {*_cut_dims(padded.op, part)}):
+        highest = padded.op.inputs[0].shape[dim] - part[dim]
+        (starts[dim],) = padded.spell(lambda i, highest=highest: _clamped(i, highest)[0].astype(i.dtype), starts[dim])
+    return starts
 
 
 def _slice_locally(local: Local, x: Array, *given: Array) -> list[Array]:
@@ -64,7 +78,12 @@ def _dynamic_update(op: Op) -> Rule:
     kin = [(dim, update[dim]) for dim in cut if op.inputs[1].shape[dim] > 1]
     replicated = [update[dim] for dim in cut] if op.inputs[1].nbytes else [*dims, *update]
     operands = [dims, update, *[[]] * len(dims)]
-    return moving(op, operands, [dims], replicated=replicated, kin=kin, linear=[0, 1], local=_update_locally)
+    facts = {"replicated": replicated, "kin": kin, "positional": cut}
+    return moving(op, operands, [dims], linear=[0, 1], local=_update_locally, padded=_update_rows, **facts)
+
+
+def _update_rows(padded: Padded, x: Value, update: Value, *starts: Value) -> list[Value]:
+    return padded.bind(x, update, *_starts_in_rows(padded, starts, padded.op.inputs[1].shape))
 
 
 def _update_locally(local: Local, x: Array, update: Array, *given: Array) -> list[Array]:
@@ -118,12 +137,31 @@ class _Indexed:
             held, valid = held & here, valid & inside
         return jnp.stack(columns, -1), held, valid
 
+    def among_rows(self, padded: Padded, indices: Value, clamps: bool) -> Value:
+        """Indices that stay clear of the padding: those out of range are clamped, or else become -1."""
+        room = [padded.op.inputs[0].shape[dim] - self.sizes[dim] for dim in self.indexed]
+
+        def checked(indices: Array) -> Array:
+            within, valid = _clamped(indices, np.reshape(room, (1,) * (indices.ndim - 1) + (-1,) if room[1:] else ()))
+            return within if clamps else jnp.where(valid, within, -1)
+
+        return padded.spell(checked, indices)[0]
+
 
 @rule("gather")
 def _gather(op: Op) -> Rule:
     at = _Indexed(op)
     sides = [every_dim(op.inputs[0]), at.index_labels], [at.window_labels]
-    return make_rule(op, *sides, replicated=at.replicated, summed=at.rows, selects=True, local=_gather_locally)
+    facts: dict[str, Any] = {"replicated": at.replicated, "summed": at.rows, "positional": at.rows}
+    return make_rule(op, *sides, selects=True, local=_gather_locally, padded=_gather_rows, **facts)
+
+
+def _gather_rows(padded: Padded, x: Value, indices: Value) -> list[Value]:
+    op, at = padded.op, _Indexed(padded.op)
+    sizes = tuple(x.shape[dim] if dim in at.passing else size for dim, size in enumerate(op.params["slice_sizes"]))
+    if {*padded.dims()} & {*at.rows} or op.params["mode"] == Mode.PROMISE_IN_BOUNDS and padded.dims(1) and at.indexed:
+        indices = at.among_rows(padded, indices, op.params["mode"] != Mode.FILL_OR_DROP)
+    return padded.bind(x, indices, slice_sizes=sizes, unique_indices=False, indices_are_sorted=False)
 
 
 def _gather_locally(local: Local, x: Array, indices: Array) -> list[Array]:
@@ -148,7 +186,18 @@ def _scatter(op: Op) -> Rule:
         facts = {"replicated": at.replicated, "summed": at.lookups, "linear": [0, 2], "addends": (0,)}
     elif how in (Partial.MAX, Partial.MIN) and not jnp.issubdtype(dtype, jnp.complexfloating):
         facts = {"replicated": at.replicated, "reduced": dict.fromkeys(at.lookups, how)}
+    can_drop = at.indexed and op.params["mode"] in KNOWN_MODES
+    facts |= {"positional": at.rows, "unpadded": () if can_drop else at.lookups, "padded": _scatter_rows}
     return make_rule(op, [dims, at.index_labels, at.window_labels], [dims], local=_scatter_locally, **facts)
+
+
+def _scatter_rows(padded: Padded, x: Value, indices: Value, updates: Value) -> list[Value]:
+    """The updates that are padding get an index that is dropped."""
+    at, mode = _Indexed(padded.op), padded.op.params["mode"]
+    if at.indexed and mode in KNOWN_MODES and (padded.dims(1) or {*padded.dims()} & {*at.rows}):
+        indices, mode = at.among_rows(padded, indices, mode == Mode.CLIP), Mode.FILL_OR_DROP
+        indices = padded.masked(indices, 1, -1, padded.combined(1))
+    return padded.bind(x, indices, updates, mode=mode, unique_indices=False, indices_are_sorted=False)
 
 
 def _scatter_locally(local: Local, x: Array, indices: Array, updates: Array) -> list[Array]:

@@ -1,6 +1,7 @@
 """Decompositions, solves and Fourier transforms: split along their batch dimensions."""
 
 from meshpar.graph.ir import Op
+from meshpar.rules.padded import on_zeros
 from meshpar.rules.registry import rule
 from meshpar.rules.rule import Rule, leading_dims, make_rule
 
@@ -13,7 +14,7 @@ _ON_VECTORS = ("lu_pivots_to_permutation", "tridiagonal_solve")
 
 def _batched(op: Op, core: int) -> Rule:
     count = len(op.inputs[0].shape) - core
-    return make_rule(op, leading_dims(op.inputs, count), leading_dims(op.outputs, count))
+    return make_rule(op, leading_dims(op.inputs, count), leading_dims(op.outputs, count), padded=None if op.name == "fft" else on_zeros)
 
 
 @rule(*_ON_MATRICES.split(), *_ON_VECTORS)

@@ -11,12 +11,14 @@ from meshpar.graph.ir import MASK, SHIFT, Op, Value
 from meshpar.graph.spelling import spelled_anew
 from meshpar.layout.extent import Extents
 from meshpar.layout.grid import Shape
+from meshpar.rules.rule import Rule, Unsupported
 
 
 @dataclass(frozen=True)
 class Padded:
     op: Op
     """It has the user's shapes."""
+    rule: Rule
     operands: Sequence[Extents]
     results: Sequence[Extents]
     ops: list[Op]
@@ -30,6 +32,14 @@ class Padded:
     def dims(self, operand: int = 0) -> list[int]:
         """Those that are padded."""
         return [dim for dim, extent in enumerate(self.operands[operand]) if extent.is_padded]
+
+    def combined(self, operand: int = 0) -> list[int]:
+        """The dimensions whose rows meet in the op."""
+        return [dim for dim, factors in enumerate(self.rule.operands[operand]) if any(map(self.rule.combines, factors))]
+
+    def neutral(self, operands: Sequence[Value], fill: Any) -> list[Value]:
+        """The leading operands, with `fill` in the padding that would meet rows."""
+        return [self.masked(x, i, fill, self.combined(i)) for i, x in enumerate(operands)]
 
     def bind(self, *operands: Value, **changes: Any) -> list[Value]:
         """The op itself at the padded shapes, with some parameters changed."""
@@ -57,6 +67,8 @@ class Padded:
 
     def joined(self, dim: int, pieces: Sequence[tuple[Value, int, int]], size: int) -> Value:
         """Runs of rows, each a (source, start, length), and then padding up to `size`. A scalar source fills its run."""
+        if is_key(pieces[0][0].dtype):
+            raise Unsupported
         first, rows = next((x for x, _, _ in pieces if x.shape), None), sum(length for *_, length in pieces)
         shape = self.shape() if first is None else first.shape
         pieces = [piece for piece in (*pieces, (_scalar(0, pieces[0][0]), 0, size - rows)) if piece[2]]
@@ -65,10 +77,6 @@ class Padded:
         numbered = tuple((sources.index(x), int(start), int(length)) for x, start, length in pieces)
         self.ops.append(Op(SHIFT, sources, [result], {"dimension": dim, "pieces": numbered}, self.op.site))
         return result
-
-
-PaddedForm = Callable[..., Sequence[Value]]
-"""Takes a `Padded` and the padded operands, and returns the padded results."""
 
 
 def _scalar(fill: Any, like: Value) -> Value:

@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from meshpar.graph.ir import Op
+from meshpar.graph.ir import Op, Value
+from meshpar.rules.padded import Padded
 from meshpar.rules.contractions import matmul_labels, matmul_rule
 from meshpar.rules.registry import rule
 from meshpar.rules.rule import Local, Rule
@@ -25,7 +26,19 @@ def _ragged_dot(op: Op) -> Rule:
     # Sizes that differ by example have the batch dimensions, then those that come before the rows.
     leading = [label for label in result if label in lhs and label in rhs] + run
     operands = [lhs, rhs, [*leading[: len(sizes.shape) - 1], None]]
-    return matmul_rule(op, operands, result, summed, exchanged=["group"], local=_multiply_locally)
+    forms = {"local": _multiply_locally, "padded": _multiply_rows}
+    return matmul_rule(op, operands, result, summed, exchanged=["group"], positional=["group", *run, rows], **forms)
+
+
+def _multiply_rows(padded: Padded, lhs: Value, rhs: Value, sizes: Value) -> list[Value]:
+    """The groups that are padding have no rows."""
+    numbers = padded.op.params["ragged_dot_dimension_numbers"]
+    groups = [rhs.shape[dim] for dim in numbers.rhs_group_dimensions]
+    groups += padded.shape()[: numbers.lhs_ragged_dimensions[0] in numbers.dot_dimension_numbers[0][0]]
+    sizes = padded.masked(sizes, 2, 0, padded.dims(2))
+    if groups and groups[0] > sizes.shape[-1]:
+        (sizes,) = padded.spell(lambda sizes: jnp.pad(sizes, (0, groups[0] - len(sizes))), sizes)
+    return padded.bind(*padded.neutral([lhs, rhs], 0), sizes)
 
 
 def _multiply_locally(local: Local, lhs: Array, rhs: Array, sizes: Array) -> list[Array]:

@@ -4,9 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from meshpar.graph.ir import Op
+from meshpar.graph.ir import Op, Value
+from meshpar.rules.padded import Padded
+from meshpar.spmd.device import identity
 from meshpar.layout.layout import Partial
 from meshpar.rules.elementwise import holds_partial_sums
 from meshpar.rules.registry import rule
@@ -32,6 +35,21 @@ def _partial_kind(op: Op) -> Partial | None:
     return None if jnp.issubdtype(dtype, jnp.complexfloating) else kinds.get(op.name)
 
 
+def _identity(op: Op) -> Any:
+    """The number that leaves the result as it is."""
+    dtype, how = op.inputs[0].dtype, op.name.removeprefix("reduce_").removeprefix("cum").removeprefix("arg")
+    if how in ("max", "min", "logsumexp"):
+        if jnp.issubdtype(dtype, jnp.complexfloating):
+            raise Unsupported
+        return identity(Partial.MIN if how == "min" else Partial.MAX, dtype)
+    return ~np.zeros((), dtype) if how == "and" else int(how == "prod")
+
+
+def _on_identities(padded: Padded, x: Value) -> list[Value]:
+    is_needed = any(padded.operands[0][dim].is_padded for dim in padded.combined())
+    return padded.bind(*padded.neutral([x], _identity(padded.op)) if is_needed else [x])
+
+
 def _reduction(op: Op, dims: tuple[int, ...], **facts: Any) -> Rule:
     kept = [dim for dim in every_dim(op.inputs[0]) if dim not in dims]
     return make_rule(op, [every_dim(value) for value in op.inputs], [kept] * len(op.outputs), **facts)
@@ -41,10 +59,10 @@ def _reduction(op: Op, dims: tuple[int, ...], **facts: Any) -> Rule:
 def _reduce(op: Op) -> Rule:
     dims, kind = op.params["axes"], _partial_kind(op)
     if kind:
-        return _reduction(op, dims, reduced=dict.fromkeys(dims, kind), linear=[0], passes=(kind,))
+        return _reduction(op, dims, reduced=dict.fromkeys(dims, kind), linear=[0], passes=(kind,), padded=_on_identities)
     if op.name == "reduce_sum":
         return _reduction(op, dims, replicated=dims)
-    return _reduction(op, dims, exchanged=dims, local=_reduce_twice)
+    return _reduction(op, dims, exchanged=dims, local=_reduce_twice, padded=_on_identities)
 
 
 def _reduce_twice(local: Local, x: Array) -> list[Array]:
@@ -60,7 +78,8 @@ def _reduce_by_function(op: Op) -> Rule:
 
 @rule("argmax", "argmin")
 def _arg_extreme(op: Op) -> Rule:
-    return _reduction(op, op.params["axes"], exchanged=op.params["axes"], local=_arg_extreme_locally)
+    dims = op.params["axes"]
+    return _reduction(op, dims, exchanged=dims, positional=dims, local=_arg_extreme_locally, padded=_on_identities)
 
 
 def _arg_extreme_locally(local: Local, x: Array) -> list[Array]:
@@ -78,7 +97,13 @@ def _arg_extreme_locally(local: Local, x: Array) -> list[Array]:
 @rule(*_COMBINE)
 def _running(op: Op) -> Rule:
     dims = every_dim(op.inputs[0])
-    return make_rule(op, [dims], [dims], exchanged=[op.params["axis"]], local=_run_locally)
+    return make_rule(op, [dims], [dims], exchanged=[op.params["axis"]], local=_run_locally, padded=_run_over_rows)
+
+
+def _run_over_rows(padded: Padded, x: Value) -> list[Value]:
+    """A running total has passed every row before it meets padding at the end."""
+    is_last = not (padded.op.params["reverse"] or padded.operands[0][padded.op.params["axis"]].is_interleaved)
+    return padded.bind(x) if is_last else _on_identities(padded, x)
 
 
 def _run_locally(local: Local, x: Array) -> list[Array]:
@@ -105,7 +130,8 @@ def _top_k(op: Op) -> Rule:
     along = dims[op.params["axis" if op.name == "top_k" else "reduction_dimension"]]
     results = [[None if dim == along else dim for dim in dims]] * 2
     if op.name == "top_k":
-        return make_rule(op, [dims], results, exchanged=[along], local=_top_k_locally)
+        # A negative NaN ranks below minus infinity, so no fill is sure to come last.
+        return make_rule(op, [dims], results, exchanged=[along], unpadded=[along], local=_top_k_locally, padded=Padded.bind)
     return make_rule(op, [dims], results, replicated=[along])
 
 

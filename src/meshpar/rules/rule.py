@@ -33,7 +33,7 @@ _ONE_DEVICE = Device(Grid(ProcessMesh([0])))
 
 
 class Unsupported(Exception):
-    """A local form raises this if it cannot run under these layouts, so that the planner chooses others."""
+    """A form raises this if it cannot run under these layouts or with this padding, so that others are chosen."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,8 @@ class Local:
 
 LocalForm = Callable[..., Sequence[Array]]
 """Takes a `Local` and the operands' shards, and returns the results' shards."""
+PaddedForm = Callable[..., Sequence[Value]]
+"""Takes a `Padded` and the padded operands, and returns the padded results."""
 Flops = Callable[[Local], float]
 
 
@@ -127,6 +129,10 @@ class Rule:
     """Factors that the program takes one index at a time, so that an axis is of more use on the next factor."""
     kin: tuple[tuple[int, int], ...]
     """Pairs of factors that mean the same, such as the batch and a slice of it, but are split apart."""
+    positional: frozenset[int]
+    """Factors whose rows the op tells by their position, so that padding may only follow them."""
+    unpadded: frozenset[int]
+    """Factors that the op can split but not pad."""
     selects: bool = False
     """Its sums over the reduced factors have one term: it only picks elements."""
     linear: Sequence[int] = ()
@@ -149,6 +155,10 @@ class Rule:
     """How the op is resized, if binding it to the shards is not enough."""
     body: Callable[[Local], Block] | None = None
     """If the op is resized by tracing code again, this gives the ops that one device runs."""
+    padded: PaddedForm | None = None
+    """How the op runs on padded operands, if binding it to them is not enough."""
+    by_rows: bool = False
+    """Where its factors are equal parts of a dimension, its padded form can also take that dimension as plain rows."""
     limit: str | None = None
     """Why meshpar keeps dimensions replicated that the op itself might split, with a fix."""
 
@@ -193,6 +203,15 @@ class Rule:
     def can_split(self, factor: int, outer: int, size: int) -> bool:
         return factor not in self.replicated and self.sizes[factor] % (outer * size) == 0
 
+    def can_pad(self, factor: int) -> bool:
+        if factor in self.replicated or factor in self.unpadded:
+            return False
+        return self.padded is not None or not (self.local or self.body or self.combines(factor))
+
+    def combines(self, factor: int) -> bool:
+        """Whether the rows of this factor meet, so that padding among them would show."""
+        return factor in self.reduced or factor in self.exchanged
+
 
 class Product(tuple[tuple[Hashable, int], ...]):
     """In `make_rule`, this labels a dimension made of several factors, as (label, size), major first."""
@@ -209,6 +228,8 @@ def make_rule(
     exchanged: Iterable[Hashable] = (),
     stepped: Iterable[Hashable] = (),
     kin: Iterable[tuple[Hashable, Hashable]] = (),
+    positional: Iterable[Hashable] = (),
+    unpadded: Iterable[Hashable] = (),
     **facts: Any,
 ) -> Rule:
     """A rule from a label for each dimension. Equal labels share a factor, and None is never split.
@@ -249,7 +270,7 @@ def make_rule(
     reductions = {numbers[label]: how for label, how in reduced.items() if label in numbers}
     pairs = tuple((numbers[a], numbers[b]) for a, b in kin if a in numbers and b in numbers)
     factors = numbered(replicated) | unsplit, reductions, numbered(exchanged), numbered(stepped), pairs
-    return Rule(operand_dims, result_dims, tuple(sizes), *factors, **facts)
+    return Rule(operand_dims, result_dims, tuple(sizes), *factors, numbered(positional), numbered(unpadded), **facts)
 
 
 def every_dim(value: Value) -> list[Any]:

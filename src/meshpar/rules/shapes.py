@@ -6,7 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from meshpar.graph.ir import Op
+from meshpar.graph.ir import Op, Value
+from meshpar.rules.padded import Padded
 from meshpar.rules.registry import gathered, rule
 from meshpar.rules.rule import ANY_PARTIAL, Local, Product, Rule, every_dim, make_rule
 from meshpar.annotate.trees import on_raw_keys
@@ -19,24 +20,43 @@ def moving(op: Op, operands: list[Any], results: list[Any], **facts: Any) -> Rul
 
 
 def _with_local_shape(local: Local, *operands: Array) -> list[Array]:
-    return local.op.bind(*operands, **{"new_sizes" if local.op.name == "reshape" else "shape": local.shape()})
+    return local.op.bind(*operands, **_shape_param(local))
+
+
+def _with_padded_shape(padded: Padded, *operands: Value) -> list[Value]:
+    return padded.bind(*operands, **_shape_param(padded))
+
+
+def _shape_param(resized: Local | Padded) -> dict[str, Any]:
+    return {"new_sizes" if resized.op.name == "reshape" else "shape": resized.shape()}
 
 
 @rule("broadcast_in_dim")
 def _broadcast(op: Op) -> Rule:
     shape, dims = op.outputs[0].shape, op.params["broadcast_dimensions"]
     operand = [dim if size == shape[dim] else None for dim, size in zip(dims, op.inputs[0].shape)]
-    return moving(op, [operand], [every_dim(op.outputs[0])], local=_with_local_shape)
+    return moving(op, [operand], [every_dim(op.outputs[0])], local=_with_local_shape, padded=_with_padded_shape)
 
 
 @rule("empty")
 def _empty(op: Op) -> Rule:
-    return make_rule(op, [], [every_dim(op.outputs[0])], local=_with_local_shape)
+    return make_rule(op, [], [every_dim(op.outputs[0])], local=_with_local_shape, padded=_with_padded_shape)
 
 
 @rule("iota")
 def _iota(op: Op) -> Rule:
-    return make_rule(op, [], [every_dim(op.outputs[0])], local=_count_locally)
+    return make_rule(op, [], [every_dim(op.outputs[0])], local=_count_locally, padded=_count_rows)
+
+
+def _count_rows(padded: Padded) -> list[Value]:
+    dim, dtype = padded.op.params["dimension"], padded.op.outputs[0].dtype
+    if not (extent := padded.results[0][dim]).is_interleaved:
+        return _with_padded_shape(padded)
+
+    def count() -> Array:
+        return lax.broadcast_in_dim(extent.read(lax.iota("int32", extent.size))[0].astype(dtype), padded.shape(), (dim,))
+
+    return padded.spell(count)
 
 
 def _count_locally(local: Local) -> list[Array]:
@@ -73,9 +93,10 @@ def _unstack(op: Op) -> Rule:
 def _tile(op: Op) -> Rule:
     sizes = zip(op.params["reps"], op.inputs[0].shape)
     result = [dim if n == 1 else Product(((("copy", dim), n), (dim, size))) for dim, (n, size) in enumerate(sizes)]
-    return (
-        moving(op, [every_dim(op.inputs[0])], [result], local=_tile_locally) if op.outputs[0].nbytes else gathered(op)
-    )
+    if not op.outputs[0].nbytes:
+        return gathered(op)
+    dims = every_dim(op.inputs[0])
+    return moving(op, [dims], [result], unpadded=[("copy", d) for d in dims], local=_tile_locally, padded=Padded.bind)
 
 
 def _tile_locally(local: Local, x: Array) -> list[Array]:
@@ -84,8 +105,16 @@ def _tile_locally(local: Local, x: Array) -> list[Array]:
 
 @rule("rev")
 def _reverse(op: Op) -> Rule:
-    dims = every_dim(op.inputs[0])
-    return moving(op, [dims], [dims], exchanged=op.params["dimensions"], local=_reverse_locally)
+    dims, turned = every_dim(op.inputs[0]), op.params["dimensions"]
+    return moving(op, [dims], [dims], exchanged=turned, positional=turned, local=_reverse_locally, padded=_reverse_rows)
+
+
+def _reverse_rows(padded: Padded, x: Value) -> list[Value]:
+    (x,) = padded.bind(x)
+    for dim in padded.op.params["dimensions"]:
+        if (extent := padded.results[0][dim]).is_padded:
+            x = padded.joined(dim, [(x, extent.size - extent.rows, extent.rows)], extent.size)
+    return [x]
 
 
 def _reverse_locally(local: Local, x: Array) -> list[Array]:
@@ -105,7 +134,7 @@ def _reshape(op: Op) -> Rule:
     before, after = _common_factors([old[dim] for dim in order], list(new))
     operand = [before[list(order).index(dim)] for dim in range(len(old))]
     labels = [[Product(f) if len(f) > 1 else f[0][0] if f else None for f in side] for side in (operand, after)]
-    return moving(op, labels[:1], labels[1:], local=_with_local_shape)
+    return moving(op, labels[:1], labels[1:], local=_with_local_shape, padded=_with_padded_shape)
 
 
 def _common_factors(*shapes: list[int]) -> list[list[list[tuple[int | None, int]]]]:

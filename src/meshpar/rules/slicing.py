@@ -14,6 +14,7 @@ from jax import Array, lax
 from meshpar.annotate.trees import is_key
 from meshpar.graph.evaluate import shift
 from meshpar.graph.ir import SHIFT, Op
+from meshpar.rules.padded_slicing import join_rows, pad_rows, slice_rows, split_rows
 from meshpar.rules.registry import rule
 from meshpar.rules.rule import Local, Product, Rule, every_dim
 from meshpar.rules.shapes import moving
@@ -45,7 +46,7 @@ def _case(start: int, length: int, size: int, spaced: bool) -> str:
 
 def _cutting(op: Op, operands: list[Any], results: list[Any], moved: Sequence[int], **facts: Any) -> Rule:
     facts["replicated" if is_key(op.outputs[0].dtype) else "exchanged"] = moved
-    return moving(op, operands, results, **facts)
+    return moving(op, operands, results, by_rows=True, **facts)
 
 
 def _slice_cases(op: Op) -> list[str]:
@@ -61,7 +62,8 @@ def _slice(op: Op) -> Rule:
     result = [None if case == "edge" else dim for dim, case in enumerate(cases)]
     edges, moved = ([dim for dim, case in enumerate(cases) if case == kind] for kind in ("edge", "rows"))
     stepped = [dim for dim in edges if new[dim] == 1]
-    return _cutting(op, [operand], [result], moved, summed=edges, stepped=stepped, local=_slice_locally)
+    facts = {"summed": edges, "stepped": stepped, "local": _slice_locally, "padded": slice_rows}
+    return _cutting(op, [operand], [result], moved, positional=[*edges, *moved], **facts)
 
 
 def _slice_locally(local: Local, x: Array) -> list[Array]:
@@ -111,7 +113,8 @@ def _pad(op: Op) -> Rule:
     operand = [None if case == "edge" else dim for dim, case in enumerate(cases)]
     result = [_in_parts(dim, new[dim], old[dim]) if case == "part" else dim for dim, case in enumerate(cases)]
     moved = [dim for dim, case in enumerate(cases) if case == "rows"]
-    return _cutting(op, [operand, []], [result], moved, local=_pad_locally)
+    positional = [dim for dim, case in enumerate(cases) if case in ("edge", "rows")]
+    return _cutting(op, [operand, []], [result], moved, positional=positional, local=_pad_locally, padded=pad_rows)
 
 
 def _pad_locally(local: Local, x: Array, fill: Array) -> list[Array]:
@@ -141,7 +144,8 @@ def _parts_and_whole(op: Op, dim: int, parts: Sequence[Any], whole: Any) -> tupl
 @rule("split")
 def _split(op: Op) -> Rule:
     parts, whole, moved = _parts_and_whole(op, op.params["axis"], op.outputs, op.inputs[0])
-    return _cutting(op, whole, parts, moved, local=_split_exchanging if moved else _split_locally)
+    local = _split_exchanging if moved else _split_locally
+    return _cutting(op, whole, parts, moved, positional=moved, local=local, padded=split_rows)
 
 
 def _split_locally(local: Local, x: Array) -> list[Array]:
@@ -160,7 +164,7 @@ def _split_exchanging(local: Local, x: Array) -> list[Array]:
 @rule("concatenate")
 def _concatenate(op: Op) -> Rule:
     parts, whole, moved = _parts_and_whole(op, op.params["dimension"], op.inputs, op.outputs[0])
-    return _cutting(op, parts, whole, moved, local=_join_exchanging if moved else None)
+    return _cutting(op, parts, whole, moved, positional=moved, local=_join_exchanging if moved else None, padded=join_rows)
 
 
 @rule(SHIFT)
@@ -169,7 +173,7 @@ def _shift(op: Op) -> Rule:
     for labels, value in zip(operands, op.inputs):
         if labels and _FEW_ROWS * value.shape[dim] <= op.outputs[0].shape[dim]:
             labels[dim] = None
-    return _cutting(op, operands, [every_dim(op.outputs[0])], [dim], local=_join_exchanging)
+    return _cutting(op, operands, [every_dim(op.outputs[0])], [dim], positional=[dim], local=_join_exchanging, padded=join_rows)
 
 
 def _join_exchanging(local: Local, *operands: Array) -> list[Array]:

@@ -1,10 +1,12 @@
 """Pooling and its gradients. Along a split dimension they exchange only their edges."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jax import Array, lax
 
-from meshpar.graph.ir import Op
+from meshpar.graph.ir import Op, Value
+from meshpar.rules.padded import Padded
 from meshpar.layout.layout import Partial
 from meshpar.rules.registry import rule
 from meshpar.rules.rule import Local, Rule, Unsupported, every_dim, make_rule
@@ -26,6 +28,21 @@ def with_halo(
     return rows, (first * dilation - start, start + length - 1 - last * dilation)
 
 
+def high_padding(
+    rows: int, outputs: int, edges: tuple[int, int], taps: int, stride: int = 1, dilation: int = 1, spacing: int = 1
+) -> int:
+    """The padding after `rows` that gives `outputs` windows, as near to that in `edges` as can be."""
+    if not (rows and outputs and taps):
+        return edges[1]
+    least = (outputs - 1) * stride + (taps - 1) * spacing - (rows - 1) * dilation - edges[0]
+    return min(max(edges[1], least), least + stride - 1)
+
+
+def _edges(op: Op, operand: Value, windows: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    sizes = zip(operand.shape, windows, op.params["padding"], *(op.params[name] for name in _SIZES if name in op.params))
+    return tuple((edges[0], high_padding(rows, outputs, edges, *window)) for rows, outputs, edges, *window in sizes)
+
+
 def _moving_dims(op: Op) -> list[int]:
     sizes = [op.params[name] for name in _SIZES if name in op.params]
     return [d for d, edges in enumerate(op.params["padding"]) if any(edges) or any(size[d] != 1 for size in sizes)]
@@ -35,15 +52,32 @@ def _selected(op: Op) -> Partial:
     return Partial.MAX if op.params["select_prim"] is lax.ge_p else Partial.MIN
 
 
+def _reductions(op: Op) -> list[Partial]:
+    """For each operand, the reduction whose identity stands for rows that are not there."""
+    return [_POOLS[op.name]] if op.name in _POOLS else [Partial.SUM, _selected(op)]
+
+
+def _on_identities(padded: Padded, operands: Sequence[Value]) -> list[Value]:
+    fills = (identity(how, x.dtype) for how, x in zip(_reductions(padded.op), operands))
+    return [padded.masked(x, i, fill, padded.combined(i)) for i, (x, fill) in enumerate(zip(operands, fills))]
+
+
+def _windowed(op: Op, **forms: Any) -> Rule:
+    dims, moved = every_dim(op.outputs[0]), _moving_dims(op)
+    return make_rule(op, [dims] * len(op.inputs), [dims], exchanged=moved, positional=moved, **forms)
+
+
 @rule(*_POOLS, "select_and_gather_add")
 def _pool(op: Op) -> Rule:
-    dims = every_dim(op.outputs[0])
-    return make_rule(op, [dims] * len(op.inputs), [dims], exchanged=_moving_dims(op), local=_pool_locally)
+    return _windowed(op, local=_pool_locally, padded=_pool_rows)
+
+
+def _pool_rows(padded: Padded, *operands: Value) -> list[Value]:
+    return padded.bind(*_on_identities(padded, operands), padding=_edges(padded.op, operands[0], padded.shape()))
 
 
 def _pool_locally(local: Local, *operands: Array) -> list[Array]:
-    op, padding = local.op, list(local.op.params["padding"])
-    reductions: list[Partial] = [_POOLS[op.name]] if op.name in _POOLS else [Partial.SUM, _selected(op)]
+    op, padding, reductions = local.op, list(local.op.params["padding"]), _reductions(local.op)
     for dim in filter(local.axes, _moving_dims(op)):
         taps, stride, dilation, spacing = (op.params[name][dim] for name in _SIZES)
         outputs = local.shape()[dim]
@@ -55,8 +89,14 @@ def _pool_locally(local: Local, *operands: Array) -> list[Array]:
 
 @rule("select_and_scatter_add")
 def _unpool(op: Op) -> Rule:
-    dims = every_dim(op.outputs[0])
-    return make_rule(op, [dims, dims], [dims], exchanged=_moving_dims(op), local=_unpool_locally)
+    return _windowed(op, local=_unpool_locally, padded=_unpool_rows)
+
+
+def _unpool_rows(padded: Padded, source: Value, operand: Value) -> list[Value]:
+    edges = _edges(padded.op, operand, source.shape)
+    if any(high < 0 for _, high in edges):
+        raise Unsupported
+    return padded.bind(*_on_identities(padded, [source, operand]), padding=edges)
 
 
 def _unpool_locally(local: Local, source: Array, operand: Array) -> list[Array]:
