@@ -15,10 +15,11 @@ from meshpar.hardware.hardware import Hardware
 from meshpar.layout.grid import Grid
 from meshpar.layout.spec import ANY, Spec
 from meshpar.mesh import ProcessMesh
-from meshpar.passes.padding import pad_uneven_slices
+from meshpar.passes.padding import pad
 from meshpar.passes.split_counts import resolve_split_counts
 from meshpar.pipeline.build import Pipelined, build_pipeline, pipeline_grid
 from meshpar.pipeline.config import Pipeline
+from meshpar.pipeline.partition.batch import batch_params
 from meshpar.planner.complete import complete
 from meshpar.planner.completion import Completion
 from meshpar.planner.strategy_graph import Boundary
@@ -83,8 +84,8 @@ def plan(traced: Traced, config: Config) -> Planned:
     block, boundary = copy_block(traced.block), Boundary(leaves, outputs, state, reused)
     resolve_split_counts(block, boundary, grid, rules)
     _revise(block, boundary, config.revise, traced.line)
-    pad_uneven_slices(block, boundary, grid, rules)
     batch = _batch_leaves(traced.call, pipeline, traced.line) if pipeline else []
+    pad(block, boundary, batch_params(block, batch), grid, rules)
     pipelined = build_pipeline(block, boundary, batch, pipeline, grid, rules) if pipeline else None
     completion = complete(pipelined.block if pipelined else block, boundary, grid, rules, config.hardware)
     return Planned(traced, config, block, boundary, pipelined, completion)

@@ -137,17 +137,12 @@ def _annotate_counts(x: Any, strategy: SplitCounts, index: int, mesh: ProcessMes
     if not is_array(x) or len(counts) != np.ndim(x):
         found = f"has shape {np.shape(x)}" if is_array(x) else f"is a {type(x).__name__}"
         raise ShardingError(f"{subject} is {counts}, but the argument {found}; give one count a dimension, or None.")
-    for dim, (size, ways) in enumerate(zip(x.shape, counts)):
-        if size % ways:
-            raise ShardingError(
-                f"{subject}: dimension {dim} of shape {x.shape} has size {size}, which {ways} does not divide; "
-                f"pad it to {-(-size // ways) * ways}, or change the count."
-            )
     return annotate(x, Annotation(Spec(((),) * len(counts), None, mesh), Role.OPERAND, line, None, (strategy, index)))
 
 
 def _place(x: Any, spec: Any, role: Role) -> Any:
     if isinstance(x, jax.core.Tracer) or role is not Role.TENSOR or spec.mesh is None:
         return x
-    layout = jax.P(*(spec.names(dim) or None for dim in range(len(spec.entries))))
+    # A JAX array has only even shards.
+    layout = jax.P(*(spec.dividing(dim, size) or None for dim, size in enumerate(np.shape(x))))
     return jax.device_put(x, jax.NamedSharding(spec.mesh.to_jax(), layout))

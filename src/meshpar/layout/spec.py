@@ -56,8 +56,8 @@ class Spec:
         """Checked against `shape` and its own mesh, or else `mesh`, with every axis as a name."""
         spec, mesh = self.for_shape(shape, subject), self.mesh or mesh
         entries = tuple(e if e is ANY else tuple(axis_name(a, mesh, subject) for a in e) for e in spec.entries)
-        sizes, used = dict(zip(mesh.dim_names, mesh.shape)), set()
-        for dim, names in enumerate(() if e is ANY else e for e in entries):
+        used = set()
+        for names in (() if e is ANY else e for e in entries):
             for name in names:
                 if name in used:
                     raise ShardingError(
@@ -65,19 +65,19 @@ class Spec:
                         "so replace one use with None."
                     )
                 used.add(name)
-            ways = math.prod(sizes[name] for name in names)
-            if shape[dim] % ways:
-                raise ShardingError(
-                    f"{subject}: dimension {dim} of shape {shape} has size {shape[dim]}, which "
-                    f"{' x '.join(f'{name}={sizes[name]}' for name in names)} does not divide; pad it to "
-                    f"{-(-shape[dim] // ways) * ways}, the next multiple of {ways}, or split another dimension."
-                )
         return Spec(entries, None, mesh)
 
     def names(self, dim: int) -> tuple[str, ...]:
         """The axes on `dim` of a spec from `on_mesh`."""
         entry = self.entries[dim]
         return () if entry is ANY else tuple(map(str, entry))
+
+    def dividing(self, dim: int, size: int) -> tuple[str, ...]:
+        """The leading axes of `names` that together divide `size`."""
+        sizes, names = dict(zip(self.mesh.dim_names, self.mesh.shape)) if self.mesh else {}, self.names(dim)
+        while size % math.prod(sizes[name] for name in names):
+            names = names[:-1]
+        return names
 
     def __str__(self) -> str:
         shown = [repr(e if e is ANY or len(e) > 1 else e[0] if e else None) for e in self.entries]

@@ -1,250 +1,208 @@
-"""Keeps a dimension split when a slice leaves it a size that its axis does not divide.
+"""Pads each dimension that its axes do not divide, so that all layouts are even.
 
-`logits[:, :-1]` and `logits[..., :vocabulary]` would have to be gathered. Instead the ops after the slice run at the
-old size, with padding at the end, which holds anything and is masked wherever rows are combined:
+Padding may hold anything. An op that combines rows masks it first, as its rule's padded form says:
 
     x[:, 1:].sum(1)    ->    where(row < 7, shift(x, -1), 0).sum(1)
 
-An op that cannot take padding reads a slice of the padded value, as it would have.
+An op that cannot take padding reads a cropped copy. The step's arguments and results keep their shapes.
 """
 
-import math
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.lax import GatherScatterMode as Mode
 
+from meshpar.annotate.trees import is_key
 from meshpar.graph.dce import prune
-from meshpar.graph.ir import ANNOTATION, SHARD_MAP, SHIFT, Block, Op, Value
-from meshpar.graph.site import Site
-from meshpar.graph.spelling import spelled
+from meshpar.graph.ir import RESIZE, SHARD_MAP, Block, Op, Value
+from meshpar.graph.ports import OUTSIDE
+from meshpar.graph.site import NOWHERE, Site
+from meshpar.graph.spelling import spelled_anew
+from meshpar.layout.extent import Extent, Extents
 from meshpar.layout.grid import Grid
-from meshpar.layout.layout import Partial
+from meshpar.passes.extents import Preferred, Rows
 from meshpar.planner.propagate import propagate
-from meshpar.planner.strategy_graph import Boundary, StrategyGraph
-from meshpar.rules import Rules
-from meshpar.rules.indexing import KNOWN_MODES
-from meshpar.spmd.device import identity
-
-_LEAST_KEPT, _DEEPEST, _MOST_DIMS = 0.75, 12, 2
-_SHAPE_PARAMS = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
-_KNOWN_FORMS = {*_SHAPE_PARAMS, SHIFT, "slice", "pad", "split", "concatenate"}
-_KNOWN_FORMS |= {"gather", "scatter-add", "argmax", "argmin"}
-"""A rule with no local form holds at any size. Of the others, these are known here."""
-_MASKS: dict[str, Partial] = {
-    **dict.fromkeys(("reduce_sum", "dot_general", "scatter-add"), Partial.SUM),
-    **dict.fromkeys(("reduce_max", "reduce_or", "argmax"), Partial.MAX),
-    **dict.fromkeys(("reduce_min", "reduce_and", "argmin"), Partial.MIN),
-}
+from meshpar.planner.strategy_graph import Boundary, Node, StrategyGraph
+from meshpar.rules import Rules, Unsupported
+from meshpar.rules.padded import Padded
 
 
-class Padded(NamedTuple):
-    """A value is padded to `size` rows along `dim`."""
-
-    dim: int
-    size: int
-
-
-def pad_uneven_slices(block: Block, boundary: Boundary, grid: Grid, rules: Rules) -> None:
-    settled: set[Op] = set()
-    for _ in range(_MOST_DIMS):  # A round pads one dimension of each value.
-        if not (uneven := _uneven_slices(block, boundary, grid, rules, settled)):
-            return
-        for inner in block.blocks():
-            inner.ops = _Padding(rules, settled).rewrite(inner.ops, uneven)
+def pad(block: Block, boundary: Boundary, batch: Sequence[Value], grid: Grid, rules: Rules) -> None:
+    """`batch` has the parameters that a pipeline cuts into microbatches."""
+    graph = StrategyGraph(block, boundary, rules)
+    if preferred := Preferred(graph, propagate(graph, grid), batch):
+        step = _Step(graph, preferred, block)
+        _Versions(step).rewrite(block, [_whole(x) for x in block.params], [_whole(x) for x in block.results], None)
         prune(block)
 
 
-def _uneven_slices(block: Block, boundary: Boundary, grid: Grid, rules: Rules, settled: set[Op]) -> dict[Op, Padded]:
-    def is_uneven(op: Op, padded: Padded, ways: int) -> bool:
-        return padded.size % ways == 0 and op.outputs[0].shape[padded.dim] % ways > 0
-
-    trims = [(op, padded) for op in block.walk() if op not in settled for padded in _trimmed(op)]
-    if not any(is_uneven(op, padded, math.gcd(padded.size, grid.mesh.size)) for op, padded in trims):
-        return {}
-    marks = propagate(StrategyGraph(block, boundary, rules), grid)
-    return {
-        op: padded
-        for op, padded in trims
-        for axis, outer in marks.at(op.inputs[0], padded.dim)
-        if axis not in marks.grid.mpmd and is_uneven(op, padded, outer * marks.grid.sizes[axis])
-    }
+def _whole(value: Value) -> Extents:
+    return tuple(map(Extent.whole, value.shape))
 
 
-def _trimmed(op: Op) -> list[Padded]:
-    """The dimensions that `op` takes only a few rows off, as they were."""
-    if op.name != "slice" or set(op.params["strides"] or [1]) != {1} or not _holds_numbers(op):
-        return []
-    sizes = enumerate(zip(op.inputs[0].shape, op.outputs[0].shape))
-    return [Padded(dim, old) for dim, (old, new) in sizes if _LEAST_KEPT * old <= new < old]
+def _is_padded(extents: Extents) -> bool:
+    return any(extent.is_padded for extent in extents)
 
 
-def _holds_numbers(op: Op) -> bool:
-    return all(isinstance(value.dtype, np.dtype) and value.nbytes for value in (*op.inputs, *op.outputs))
+def _holds_rows(value: Value) -> bool:
+    return bool(value.nbytes) and (isinstance(value.dtype, np.dtype) or is_key(value.dtype))
 
 
-def _like(value: Value, padded: Padded) -> Value:
-    return value.like((*value.shape[: padded.dim], padded.size, *value.shape[padded.dim + 1 :]))
+class _Step:
+    """Finds the extents at which each op runs."""
+
+    def __init__(self, graph: StrategyGraph, preferred: Preferred, block: Block) -> None:
+        self.graph, self._preferred = graph, preferred
+        self._state = {*map(self._rows, block.params)} & {*map(self._rows, block.results)}
+
+    def _rows(self, value: Value) -> tuple[Rows, ...]:
+        return tuple(self._preferred.rows(value, dim) for dim in range(len(value.shape)))
+
+    def wanted(self, node: Node) -> set[int]:
+        """The factors that would be padded, if the op could take that."""
+        rule, found = node.rule, set()
+        for value, dims in node.tensors():
+            for dim, factors in enumerate(dims):
+                is_padded = self._preferred[self._preferred.rows(value, dim)].is_padded
+                found |= {f for f in factors if is_padded or self._preferred[Rows(node.classes[f], rule.sizes[f])].is_padded}
+        return found
+
+    def choices(self, node: Node) -> Iterator[list[Extents]]:
+        """Extents for the node's tensors, with all the padding that it may take and then with less."""
+        factors = set(filter(node.rule.can_pad, self.wanted(node)))
+        factors -= {f for value, dims in node.tensors() if not _holds_rows(value) for dim in dims for f in dim}
+        if factors and not self._updates_state(node):
+            yield self._extents(node, factors)
+            yield from (self._extents(node, factors - {factor}) for factor in sorted(factors))
+        yield [_whole(value) for value, _ in node.tensors()]
+
+    def _updates_state(self, node: Node) -> bool:
+        """An optimizer works on state as it is stored, so that only the gradient is cropped."""
+        is_light = node.op is not None and node.op.site.phase == "update" and not (node.rule.heavy or node.rule.body)
+        padded = (rows for value, _ in node.tensors() if any(self._preferred[r].is_padded for r in (rows := self._rows(value))))
+        return is_light and not node.annotated and not self._state.isdisjoint(padded)
+
+    def _extents(self, node: Node, padded: set[int]) -> list[Extents]:
+        rule, preferred, positional = node.rule, self._preferred, set(node.rule.positional)
+
+        def extent(factor: int, rows: Rows) -> Extent:
+            if factor not in padded:
+                return Extent.whole(rows.size)
+            return Extent.padded(rows.size, preferred[rows].size) if factor in positional else preferred[rows]
+
+        def product(factors: Sequence[int]) -> Extent:
+            return Extent.product(extent(f, Rows(node.classes[f], rule.sizes[f])) for f in factors)
+
+        tensors = [list(zip(self._rows(value), dims)) for value, dims in node.tensors()]
+        if rule.by_rows:
+            parted = [(rows, factors) for dims in tensors for rows, factors in dims if len(factors) > 1]
+            positional |= {factors[-1] for rows, factors in parted if preferred[rows] != product(factors)}
+        return [
+            tuple(extent(f[-1], rows) if len(f) == 1 or f[-1] in positional else product(f) for rows, f in dims)
+            for dims in tensors
+        ]
 
 
-def _masked(x: Any, dim: int, rows: int, fill: Any) -> Any:
-    return lax.select(lax.broadcasted_iota(np.int32, x.shape, dim) < rows, x, lax.broadcast(fill, x.shape))
+class _Versions:
+    """Rewrites one block. A value may have several versions, at different extents."""
 
+    def __init__(self, step: _Step) -> None:
+        self._step, self._ops = step, list[Op]()
+        self._born: dict[Value, tuple[Value, Extents]] = {}
+        self._resized: dict[Hashable, Value] = {}
+        self._masks: dict[Hashable, Value] = {}
 
-class _Padding:
-    """Pads the values of one block."""
+    def rewrite(self, block: Block, params: Sequence[Extents], results: Sequence[Extents], site: Site | None) -> None:
+        block.params = list(map(self._define, block.params, params))
+        for op in block.ops:
+            self._add_control(op) if op.regions else self._add(op)
+        block.results = [
+            self._version(x, extents, site or (x.producer.site if x.producer else NOWHERE))
+            for x, extents in zip(block.results, results)
+        ]
+        block.ops = self._ops
 
-    def __init__(self, rules: Rules, settled: set[Op]) -> None:
-        """`settled` gets the slices that are left for the ops which cannot take padding."""
-        self._rules, self._settled = rules, settled
-        self._ops: list[Op] = []
-        self._versions: dict[tuple[Value, Padded], Value] = {}
-        self._downstream: dict[Value, Padded] = {}
-        """What follows from an uneven slice."""
+    def _define(self, value: Value, extents: Extents) -> Value:
+        if _is_padded(extents):
+            self._born[value] = value.padded(extents), extents
+        return self._born[value][0] if value in self._born else value
 
-    def rewrite(self, ops: list[Op], uneven: dict[Op, Padded]) -> list[Op]:
-        for op in ops:
-            given = [(i, self._downstream[value]) for i, value in enumerate(op.inputs) if value in self._downstream]
-            if any(self._pad_back(op, padded) or self._follow(op, i, padded) for i, padded in given):
-                continue
-            if op in uneven:
-                self._begin(op, uneven[op])
-            else:
+    def _add(self, op: Op) -> None:
+        (node,) = self._step.graph.of_op[op]
+        site, count = op.site.parent or op.site if op.name == SHARD_MAP else op.site, len(op.inputs)
+        for extents in self._step.choices(node):
+            operands = [self._version(x, wanted, site, node) for x, wanted in zip(op.inputs, extents)]
+            if not any(map(_is_padded, extents)):
+                op.inputs = operands
                 self._ops.append(op)
-        return self._ops
+                return
+            with contextlib.suppress(Unsupported):
+                padded = Padded(op, node.rule, extents[:count], extents[count:], self._ops, self._masks)
+                results = (node.rule.padded or Padded.bind)(padded, *operands)
+                for value, result, own in zip(op.outputs, results, padded.results, strict=True):
+                    if result not in operands:
+                        result.extents = own
+                    self._born[value] = result, own
+                return
 
-    def _spell(self, fn: Callable[..., Any], inputs: list[Value], output: Value, site: Site) -> Value:
-        self._ops += spelled(fn, inputs, output, site)
-        return output
+    def _add_control(self, op: Op) -> None:
+        reads, writes = dict[tuple[int, int], Extents](), dict[tuple[int, int], Extents]()
+        readers: dict[tuple[int, int], Node] = {}
+        for node in self._step.graph.of_op[op]:
+            if port := node.port:
+                extents = next(self._step.choices(node))
+                reads.update(zip(port.reads, extents))
+                writes.update(zip(port.writes, extents[len(port.reads) :]))
+                readers.update(dict.fromkeys(port.reads, node))
+        op.inputs = [self._version(x, reads[OUTSIDE, i], op.site, readers[OUTSIDE, i]) for i, x in enumerate(op.inputs)]
+        for r, region in enumerate(op.regions):
+            params, results = [writes[r, i] for i in range(len(region.params))], range(len(region.results))
+            _Versions(self._step).rewrite(region, params, [reads[r, i] for i in results], op.site)
+        op.outputs = [self._define(value, writes[OUTSIDE, i]) for i, value in enumerate(op.outputs)]
+        for value in op.outputs:
+            value.producer = op
+        self._ops.append(op)
 
-    def _shift(self, inputs: list[Value], pieces: list[tuple[int, int, int]], dim: int, output: Value, op: Op) -> Value:
-        params = {"dimension": dim, "pieces": tuple(tuple(map(int, piece)) for piece in pieces if piece[2])}
-        self._ops.append(Op(SHIFT, inputs, [output], params, op.site))
-        return output
+    def _version(self, value: Value, wanted: Extents, site: Site, reader: Node | None = None) -> Value:
+        x, extents = self._born.get(value) or (value, _whole(value))
+        for dim in [dim for dim, extent in enumerate(wanted) if extent != extents[dim]]:
+            old, extents = extents[dim], (*extents[:dim], wanted[dim], *extents[dim + 1 :])
+            key = (x, extents, site.manual)
+            if key not in self._resized:
+                limit = self._limit(reader) if old.is_padded else None
+                self._resized[key] = self._converted(x, dim, old, extents[dim], site, limit)
+                self._resized[key].extents = extents if _is_padded(extents) else ()
+            x = self._resized[key]
+        return x
 
-    def _begin(self, op: Op, padded: Padded) -> None:
-        (x,), (value,), start = op.inputs, op.outputs, op.params["start_indices"][padded.dim]
-        if start:
-            zero, rows = Value((), x.dtype, np.zeros((), x.dtype)), value.shape[padded.dim]
-            x = self._shift([x, zero], [(0, start, rows), (1, 0, padded.size - rows)], padded.dim, x.like(), op)
-        if x.shape != (version := _like(value, padded)).shape:
-            starts = [0 if dim == padded.dim else first for dim, first in enumerate(op.params["start_indices"])]
-            ends = [first + size for first, size in zip(starts, version.shape)]
-            x = self._spell(lambda x: lax.slice(x, starts, ends), [x], version, op.site)
-        self._versions[value, padded] = x
-        self._narrow(value, padded, op.site)
-
-    def _narrow(self, value: Value, padded: Padded, site: Site) -> None:
-        version, self._downstream[value] = self._versions[value, padded], padded
-        self._spell(lambda x: lax.slice_in_dim(x, 0, value.shape[padded.dim], axis=padded.dim), [version], value, site)
-        self._settled.add(self._ops[-1])
-
-    def _pad_back(self, op: Op, padded: Padded) -> bool:
-        """The slice's gradient."""
-        if op.name != "pad" or op.outputs[0].shape[padded.dim] != padded.size:
-            return False
-        config = op.params["padding_config"]
-        (low, high, gaps), rows = config[padded.dim], op.inputs[0].shape[padded.dim]
-        if gaps or min(low, high) < 0:
-            return False
-        inputs = [self._versions[op.inputs[0], padded], op.inputs[1]]
-        others = [(0, 0, 0) if dim == padded.dim else edges for dim, edges in enumerate(config)]
-        if any(map(any, others)):
-            inputs[0] = self._spell(lambda x, fill: lax.pad(x, fill, others), inputs, op.outputs[0].like(), op.site)
-        if low:
-            self._shift(inputs, [(1, 0, low), (0, 0, rows), (1, 0, high)], padded.dim, op.outputs[0], op)
-        else:
-            self._spell(lambda x, fill: _masked(x, padded.dim, rows, fill), inputs, op.outputs[0], op.site)
-        return True
-
-    def _follow(self, op: Op, operand: int, padded: Padded) -> bool:
-        dims = self._joined(op, operand, padded)
-        if dims is None:
-            return False
-        self._emit(op, dims, padded.size, 0)
-        for value, dim in zip(op.outputs, dims[len(op.inputs) :]):
-            if dim is not None:
-                self._narrow(value, Padded(dim, padded.size), op.site)
-        return True
-
-    def _version(self, value: Value, padded: Padded, site: Site, depth: int) -> Value:
-        """Masks, counts and the like are made again at the padded size, so that they too are born split."""
-        if (value, padded) in self._versions:
-            return self._versions[value, padded]
-        op = value.producer
-        dims = self._joined(op, len(op.inputs) + op.outputs.index(value), padded) if op and depth < _DEEPEST else None
-        if op and dims and not self._rules.of(op).heavy:
-            self._emit(op, dims, padded.size, depth + 1)
-        else:
-            wider = _like(value, padded)
-            edges = [(0, new - old, 0) for old, new in zip(value.shape, wider.shape)]
-            self._spell(lambda x: lax.pad(x, np.zeros((), x.dtype), edges), [value], wider, site)
-            self._versions[value, padded] = wider
-        return self._versions[value, padded]
-
-    def _joined(self, op: Op, tensor: int, padded: Padded) -> list[int | None] | None:
-        """Finds the dimension of each operand and result that is padded with `tensor`'s, if the op allows that."""
-        if op.regions or op.effectful or op.name in (ANNOTATION, SHARD_MAP) or not _holds_numbers(op):
+    def _limit(self, reader: Node | None) -> str | None:
+        if reader is None or reader.op is None or self._step._updates_state(reader):
             return None
-        rule, values = self._rules.of(op), (*op.inputs, *op.outputs)
-        tensors = (*rule.operands, *rule.results)
-        factor, rows = tensors[tensor][padded.dim][0], values[tensor].shape[padded.dim]
-        dims = [next((dim for dim, factors in enumerate(own) if factor in factors), None) for own in tensors]
-        if factor in rule.replicated or rule.body or rule.communicates or (rule.local and op.name not in _KNOWN_FORMS):
-            return None
-        found = [(len(own[dim]), value.shape[dim]) for value, own, dim in zip(values, tensors, dims) if dim is not None]
-        is_mixed = len({dim is None for dim in dims[len(op.inputs) :]}) > 1
-        if set(found) != {(1, rows)} or is_mixed or (op.name == "pad" and dims[0] is None):
-            return None
-        if _is_indexed(op, dims[0]):
-            index = op.inputs[1]
-            is_one_row = index.shape[-1] == 1 and dims[2] is None and op.params["mode"] in KNOWN_MODES
-            return dims if is_one_row and jnp.iinfo(index.dtype).max >= padded.size else None
-        is_passed = factor not in rule.reduced and factor not in rule.exchanged
-        return dims if is_passed or op.name in _MASKS else None
+        return f"{reader.op} cannot take its padding; give that dimension a size that its axes divide, or split another"
 
-    def _emit(self, op: Op, dims: list[int | None], size: int, depth: int) -> None:
-        values, count = (*op.inputs, *op.outputs), len(op.inputs)
-        rows = next(value.shape[dim] for value, dim in zip(values, dims) if dim is not None)
-        pairs = zip(op.inputs, dims)
-        inputs = [v if d is None else self._version(v, Padded(d, size), op.site, depth) for v, d in pairs]
-        if _is_indexed(op, dims[0]):  # What was out of range must stay so.
-            beyond = rows - 1 if op.params["mode"] == Mode.CLIP or _clamps(op) else size
-            inputs[1] = self._spell(lambda i: jnp.where(i < rows, i, beyond), inputs[1:2], inputs[1].like(), op.site)
-        elif dims[count] is None:
-            inputs = [x if dim is None else self._neutral(x, dim, rows, op) for x, dim in zip(inputs, dims)]
-        outputs = list(op.outputs)
-        for i, (value, dim) in enumerate(zip(op.outputs, dims[count:])):
-            if dim is not None:
-                outputs[i] = self._versions[value, Padded(dim, size)] = _like(value, Padded(dim, size))
-                outputs[i].fill = value.fill if all(x.fill is not None for x in inputs) else None
-        params = _padded_params(op, dims[0], outputs[0], size)
-        self._ops.append(replace(op, inputs=inputs, outputs=outputs, params=params))
+    def _converted(self, x: Value, dim: int, old: Extent, new: Extent, site: Site, limit: str | None) -> Value:
+        """Padding at the end is added or dropped in one step. Padding between rows goes factor by factor."""
+        if old.is_interleaved or new.is_interleaved:
+            x = self._by_digits(x, dim, [size for _, size in old.digits], [rows for rows, _ in old.digits], site, limit)
+            return self._by_digits(x, dim, [rows for rows, _ in new.digits], [size for _, size in new.digits], site, None)
+        return self._by_digits(x, dim, [old.size], [new.size], site, limit)
 
-    def _neutral(self, x: Value, dim: int, rows: int, op: Op) -> Value:
-        """Fills the padding with what leaves `op`'s result as it is."""
-        return self._spell(lambda y: _masked(y, dim, rows, identity(_MASKS[op.name], y.dtype)), [x], x.like(), op.site)
+    def _by_digits(self, x: Value, dim: int, old: list[int], new: list[int], site: Site, limit: str | None) -> Value:
+        before, after = x.shape[:dim], x.shape[dim + 1 :]
+        if old == new:
+            return x
+        x = self._reshaped(x, (*before, *old, *after), site)
+        for at, size in enumerate(new, dim):
+            if size != x.shape[at]:
+                resized = x.like((*x.shape[:at], size, *x.shape[at + 1 :]))
+                self._ops.append(Op(RESIZE, [x], [resized], {"dimension": at, "limit": limit}, site))
+                x = resized
+        return self._reshaped(x, (*before, int(np.prod(new)), *after), site)
 
-
-def _is_indexed(op: Op, dim: int | None) -> bool:
-    return op.name in ("gather", "scatter-add") and dim in op.params["dimension_numbers"][2]
-
-
-def _clamps(op: Op) -> bool:
-    """XLA keeps no promise: its gather clamps, and its scatter drops."""
-    return op.name == "gather" and op.params["mode"] == Mode.PROMISE_IN_BOUNDS
-
-
-def _padded_params(op: Op, dim: int | None, result: Value, size: int) -> dict[str, Any]:
-    params = dict(op.params)
-    if op.name in _SHAPE_PARAMS:
-        params[_SHAPE_PARAMS[op.name]] = result.shape
-    if op.name in ("gather", "scatter-add"):
-        params.update(unique_indices=False, indices_are_sorted=False)
-    for key in params.keys() & {"limit_indices", "slice_sizes"}:
-        params[key] = tuple(size if d == dim and n > 1 else n for d, n in enumerate(params[key]))
-    return params
+    def _reshaped(self, x: Value, shape: tuple[int, ...], site: Site) -> Value:
+        if shape != x.shape:
+            ops, (x,) = spelled_anew(partial(lax.reshape, new_sizes=shape), [x], site)
+            self._ops += ops
+        return x

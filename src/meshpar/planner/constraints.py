@@ -19,6 +19,12 @@ class Constraint(NamedTuple):
     """Where the other axes may split too."""
     may_be_partial: bool = False
     """Whether a result may stay partial along the other axes."""
+    uneven: tuple[tuple[int, Split], ...] = ()
+    """The splits that were asked for too, but that the size does not allow until it is padded."""
+
+    @property
+    def asked(self) -> tuple[tuple[int, Split], ...]:
+        return self.splits + self.uneven
 
 
 def _resolved(annotation: Annotation, value: Value, mesh: ProcessMesh) -> tuple[Spec, dict[str, Span]]:
@@ -50,11 +56,11 @@ def fitted(grid: Grid, annotated: Iterable[tuple[Annotation, Value]]) -> Grid:
 
 def constraint_of(annotation: Annotation, value: Value, grid: Grid) -> Constraint:
     spec, spans = _resolved(annotation, value, grid.mesh)
-    splits = []
+    splits, uneven = list[tuple[int, Split]](), list[tuple[int, Split]]()
     for dim, size in enumerate(value.shape):
-        outer = 1
-        for axis in (axis for name in spec.names(dim) for axis in grid.within(spans[name])):
-            splits += [(axis, Split(dim, outer))] if size else []
+        outer, dividing = 1, spec.dividing(dim, size)
+        for name, axis in ((name, axis) for name in spec.names(dim) if size for axis in grid.within(spans[name])):
+            (splits if name in dividing else uneven).append((axis, Split(dim, outer)))
             outer *= grid.sizes[axis]
     open_dims = frozenset(dim for dim, entry in enumerate(spec.entries) if entry is ANY)
-    return Constraint(tuple(splits), open_dims, annotation.role in (Role.COTANGENT, Role.RESULT))
+    return Constraint(tuple(splits), open_dims, annotation.role in (Role.COTANGENT, Role.RESULT), tuple(uneven))

@@ -135,7 +135,7 @@ def propagate(graph: StrategyGraph, grid: Grid, classes: Classes | None = None) 
     while True:
         marks = Marks(classes, grid)
         for annotation, value in graph.annotated():
-            for axis, split in constraint_of(annotation, value, grid).splits:
+            for axis, split in constraint_of(annotation, value, grid).asked:
                 marks.seed(Origin(annotation, value, split.dim), Mark(axis, split.outer))
         marks.spread()
         if not marks.cuts:

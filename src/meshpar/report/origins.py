@@ -34,7 +34,7 @@ class Origins:
         self._annotated: dict[tuple[Value, int, int], Annotation] = {}
         self._chains: dict[tuple[Value, int, int], Chain | None] = {}
         for annotation, value in self._graph.annotated():
-            for axis, split in constraint_of(annotation, value, completion.grid).splits:
+            for axis, split in constraint_of(annotation, value, completion.grid).asked:
                 self._annotated[value, split.dim, axis] = annotation
 
     def reaches(self, value: Value, dim: int, axis: int) -> bool:

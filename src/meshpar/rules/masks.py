@@ -24,7 +24,7 @@ def _mask_locally(local: Local, x: Array, fill: Array) -> list[Array]:
 @rule(RESIZE)
 def _resize(op: Op) -> Rule:
     dims = every_dim(op.inputs[0])
-    return moving(op, [dims], [dims], exchanged=[op.params["dimension"]], local=_resize_locally)
+    return moving(op, [dims], [dims], exchanged=[op.params["dimension"]], local=_resize_locally, limit=op.params["limit"])
 
 
 def _resize_locally(local: Local, x: Array) -> list[Array]:

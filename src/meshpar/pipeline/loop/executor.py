@@ -25,7 +25,8 @@ from meshpar.pipeline.loop.slots import Slot, Slots, raw_type
 from meshpar.pipeline.schedule.actions import TURN
 from meshpar.program import Buffer, Program, Run
 from meshpar.spmd.device import Device, identity
-from meshpar.spmd.reshard import on_raw_keys, put_together, take_apart
+from meshpar.annotate.trees import on_raw_keys
+from meshpar.spmd.reshard import put_together, take_apart
 
 RunProgram = Callable[[Program, Sequence[Any], Device, Mapping[Buffer, Total]], list[Any]]
 Carry = dict[Slot, Array]

@@ -18,24 +18,27 @@ from meshpar.planner.strategy_graph import Boundary, Node, StrategyGraph
 from meshpar.rules import Rules
 
 
+def batch_params(block: Block, batch: Sequence[bool]) -> list[Value]:
+    """The parameters whose leading dimension is cut into microbatches, among those of the batch arguments."""
+    raw_keys = {op.inputs[0] for op in block.walk() if op.name == "random_wrap"} if batch else set()
+    given = [param for param, in_batch in zip(block.params, batch) if in_batch]
+    cut = [param for param in given if param.shape and not is_key(param.dtype) and param not in raw_keys]
+    return [param for param in cut if param.shape[0] != 1] or cut  # One row is broadcast.
+
+
 def sort_by_time(block: Block, boundary: Boundary, batch: Sequence[bool], grid: Grid, rules: Rules) -> Timings:
     graph = StrategyGraph(block, boundary, rules)
     marks = propagate(graph, grid)
     grid, slices = marks.grid, grid.sizes[-1]
-    raw_keys = {op.inputs[0] for op in block.walk() if op.name == "random_wrap"}
-    cut = {
-        param: leaf
-        for param, leaf, in_batch in zip(block.params, boundary.leaves, batch)
-        if in_batch and param.shape and not is_key(param.dtype) and param not in raw_keys
-    }
+    cut = batch_params(block, batch)
     if not cut:
         raise refusal(
             "the pipeline has no batch to cut: its batch arguments hold only scalars and keys; name the argument "
             "that holds the examples, as in mp.Pipeline(..., batch='batch')."
         )
-    cut = {param: leaf for param, leaf in cut.items() if param.shape[0] != 1} or cut  # One row is broadcast.
-    for param, leaf in cut.items():
-        _check_size(param, leaf, grid)
+    for param, leaf in zip(block.params, boundary.leaves):
+        if param in cut and not param.shape[0]:
+            raise refusal(f"{leaf.path} has no rows; pass some, or name another argument with Pipeline(batch=...).")
     sliced = [given for given in dict.fromkeys(op.site.innermost(Slices) for op in block.walk()) if given]
     for given in sliced:
         if given.count % slices:
@@ -53,19 +56,6 @@ def sort_by_time(block: Block, boundary: Boundary, batch: Sequence[bool], grid: 
                 return _timings(block, graph, marks, dict.fromkeys(cut, 1))
             raise error from None
     return _timings(block, graph, marks, dict.fromkeys(cut, 1))
-
-
-def _check_size(param: Value, leaf: Leaf, grid: Grid) -> None:
-    splits = constraint_of(leaf.annotation, param, grid).splits if leaf.annotation else ()
-    axes = [axis for axis, split in splits if split.dim == 0 and axis not in grid.mpmd]
-    rows, parts = param.shape[0], grid.sizes[-1] * grid.size(axes)
-    if not rows or rows % parts:
-        devices = f" on each of {grid.size(axes)} devices along {'*'.join(grid.describe(axes))}" if axes else ""
-        raise refusal(
-            f"{leaf.path} has {rows} rows, which {grid.sizes[-1]} microbatches{devices} do not divide; pad the batch "
-            f"to {max(-(-rows // parts), 1) * parts}, change the number of microbatches, or name another argument "
-            "with Pipeline(batch=...)."
-        )
 
 
 def _rows_split_over(marks: Marks, param: Value, slices: int) -> int:

@@ -45,7 +45,7 @@ class Cutter:
 
         def is_split(leaf: Leaf) -> bool:
             value = Value(leaf.shape, leaf.dtype)
-            splits = constraint_of(leaf.annotation, value, grid).splits if leaf.annotation else ()
+            splits = constraint_of(leaf.annotation, value, grid).asked if leaf.annotation else ()
             return any(axis in grid.mpmd and split.dim == 0 for axis, split in splits)
 
         stacks = [scan for scan in scans if any(map(is_split, self._stacked_weights(scan)))]
