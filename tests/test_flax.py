@@ -224,8 +224,7 @@ def test_a_variable_may_hold_nothing():
 @pytest.mark.parametrize(
     ("held", "message"),
     [
-        (lambda: nnx.Param(X, ref=True), "a jax.Ref.*ref=False"),
-        (lambda: jax.new_ref(X), "a jax.Ref"),
+        (lambda: jax.new_ref(X), "a jax.Ref.*ref=True"),
         (lambda: nnx.Param(X, hijax=True), "a hijax variable.*hijax=False"),
         (lambda: nnx.Variable("name"), "a str among NNX state"),
     ],

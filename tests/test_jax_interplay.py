@@ -344,14 +344,13 @@ def test_callbacks_beside_a_second_mesh():
     assert len(seen) == 1
 
 
-def test_a_reference_from_outside_is_refused():
+def test_closing_over_a_reference_is_refused():
     def add(total, x):
         total[...] += x
 
     total = jax.new_ref(jnp.zeros((8, 16)))
-    for attempt in (lambda: mp.jit(add, MESH)(total, X), lambda: mp.jit(lambda x: add(total, x), MESH)(X)):
-        with pytest.raises(mp.ShardingError, match=r"test_jax_interplay.py:\d+.*[Rr]ef"):
-            attempt()
+    with pytest.raises(mp.ShardingError, match=r"test_jax_interplay.py:\d+.*pass the Ref as an argument"):
+        mp.jit(lambda x: add(total, x), MESH)(X)
 
 
 AROUND = {

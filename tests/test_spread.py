@@ -1,5 +1,7 @@
 """`Spread`: ZeRO-1 and FSDP in one line."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -124,6 +126,31 @@ def test_scanned_layers_are_gathered_one_at_a_time():
     assert share_held(state) == 1 / 8
     assert {c.count for c in plan.collectives if c.kind == "all-gather"} == {8}
     assert plan.bytes_sent <= 3 * 4 * ONE_PASS
+
+
+def test_the_gradient_of_a_bare_weight_stays_spread():
+    gradient, w, x = jax.grad(lambda w, x: jnp.tanh(x @ w).sum()), normal(64, 64), normal(512, 64)
+    step = mp.jit(gradient, MESH, specs={"w": mp.Spread("dp"), "x": ["dp", None]})
+    assert_close(step(w, x), plain(gradient, w, x))
+    assert bytes_on_a_device(step(w, x)) == w.nbytes / 8
+    assert step.plan(w, x).bytes_sent == 2 * w.nbytes * 7 / 8
+
+
+@pytest.mark.parametrize(
+    "tx", [optax.lbfgs(0.1, 8, linesearch=None), optax.contrib.prodigy()], ids=["lbfgs", "prodigy"]
+)
+def test_inner_products_send_only_scalars(tx):
+    def update(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = {"w": normal(64, 64), "odd": normal(3, 64), "b": normal(64)}
+    step, plain_step = mp.jit(update, MESH, specs={"*": mp.Spread("dp")}), jax.jit(update)
+    got = want = params, tx.init(params)
+    for _ in range(3):
+        got, want = step(*got, got[0]), plain_step(*want, want[0])
+    assert_close(got, want, 1e-4)
+    assert all(math.prod(collective.shape) <= 8 for collective in step.plan(*got, params).collectives)
 
 
 def test_a_spread_alone_splits_no_matmul():

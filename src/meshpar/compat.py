@@ -205,6 +205,17 @@ def without_references(closed: Any) -> Any:
     return _pxla._discharge_internal_refs(closed) if has_references else closed
 
 
+def is_tracing() -> bool:
+    return not _core.trace_ctx.is_top_level()
+
+
+def move_reference(ref: Any, move: Callable[[Any], Any]) -> None:
+    """Gives a `jax.Ref` its own array, moved. A write keeps the old sharding, and JAX has no public way to set one."""
+    with jax.ensure_compile_time_eval():
+        ref._refs._buf = move(ref._refs._buf)
+    ref._aval = ref._refs._aval = ref._aval.update(inner_aval=jax.typeof(ref._refs._buf))
+
+
 class ShardingRule(NamedTuple):
     """This is the rule of a `custom_partitioning` op, with every `...` spelled out."""
 

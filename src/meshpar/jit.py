@@ -23,13 +23,13 @@ from meshpar.pipeline.config import Pipeline
 from meshpar.planned import Config, Planned, collector_paused, plan
 from meshpar.report.plan import Plan
 from meshpar.report.summary import Summary
-from meshpar.runtime.executable import argument_shardings, jitted
+from meshpar.runtime.executable import argument_shardings, jitted, step_function
 from meshpar.runtime.moving import jax_mesh_around, no_mesh_around, placed, usable_under
 from meshpar.runtime.processes import check_same_plan
 from meshpar.runtime.shortcut import Shortcut
 from meshpar.source import Line, caller, calling_line
 from meshpar.trace.arguments import leaves_of
-from meshpar.trace.arrays import has_held_leaves, joined, update_objects
+from meshpar.trace.arrays import has_held_leaves, joined, update_objects, with_references
 from meshpar.trace.call import Call, Signature
 from meshpar.trace.nested import inline
 from meshpar.trace.objects import Changes
@@ -112,13 +112,22 @@ class _Entry:
         return jitted(self.planned, self._compiler_options)
 
     @functools.cached_property
+    def unplaced(self) -> Any:
+        return jax.jit(step_function(self.planned))
+
+    @functools.cached_property
     def shardings(self) -> list[jax.NamedSharding]:
         return argument_shardings(self.planned)
 
     def run(self, call: Call) -> Any:
+        # Inside a trace, JAX cannot take a `jax.Ref` into a `jit` that has shardings.
+        step = self.unplaced if call.references and compat.is_tracing() else self.jitted
         with no_mesh_around() as around:
-            result = self.jitted(*call.structure.unflatten(placed(call.leaves, self.shardings, call.donated)))
+            result = step(*call.structure.unflatten(placed(call.leaves, self.shardings, call.donated)))
         result, traced, objects = usable_under(around, result), self.planned.traced, call.objects
+        if call.references:
+            usable_under(around, [call.leaves[i] for i in call.references])
+            result = with_references(result, call.leaves)
         if objects:
             result, states = result
             if traced.graph is None:
@@ -176,7 +185,9 @@ class Step:
         call = Call(self.request.signature, args, kwargs)
         entry = self.entry(call)
         leaves = zip(call.types, entry.shardings)
-        types = [jax.ShapeDtypeStruct(shape, dtype, weak_type=weak, sharding=to) for (shape, dtype, weak), to in leaves]
+        types: list[Any] = [jax.ShapeDtypeStruct(s, dtype, weak_type=w, sharding=to) for (s, dtype, w), to in leaves]
+        for i in call.references:
+            types[i] = jax.ref.AbstractRef(jax.typeof(types[i]))
         with no_mesh_around():
             return entry.jitted.lower(*call.structure.unflatten(types))
 

@@ -26,7 +26,8 @@ from meshpar.rules import Rules
 from meshpar.source import Line
 from meshpar.trace.arguments import annotated_leaves
 from meshpar.trace.call import Call
-from meshpar.trace.tracing import Traced, output_annotations, pair_state
+from meshpar.trace.results import pair_new_state, pair_state
+from meshpar.trace.tracing import Traced, output_annotations
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ def plan(traced: Traced, config: Config) -> Planned:
     state = {result: param for result, param in pair_state(traced).items() if outputs[result] is None}
     reused = frozenset(result for result, param in state.items() if traced.call.donated[param])
     block, boundary = copy_block(traced.block), Boundary(leaves, outputs, state, reused)
+    boundary.new_state = {} if pipeline else pair_new_state(traced)
     resolve_split_counts(block, boundary, grid, rules)
     _revise(block, boundary, config.revise, traced.line)
     pad_uneven_slices(block, boundary, grid, rules)

@@ -9,6 +9,7 @@ from meshpar.graph.copying import Renaming, rewrite
 from meshpar.graph.dce import prune
 from meshpar.graph.effort import Effort, effort
 from meshpar.graph.ir import ANNOTATION, Block, Op, Value
+from meshpar.passes.bounds import Evaluator
 from meshpar.passes.indexing import batch_row_indices, note_origins
 from meshpar.passes.repeats import as_repeat
 from meshpar.passes.shifts import as_slices, fuse_shifts
@@ -18,21 +19,22 @@ from meshpar.passes.transposes import fold_transposes
 
 def simplify(block: Block) -> None:
     sink_broadcasts(block)
-    _rewrite(block, {})
+    outer: dict[Value, Value] = {}
+    _rewrite(block, outer, Evaluator(outer))
     prune(block)
 
 
-def _rewrite(block: Block, outer: dict[Value, Value]) -> None:
+def _rewrite(block: Block, outer: dict[Value, Value], evaluator: Evaluator) -> None:
     for op in block.ops:
         if op.regions:
             note_origins(op, outer)
         for region in op.regions:
-            _rewrite(region, outer)
+            _rewrite(region, outer, evaluator)
     rewrite(block, _without_empty)
     _cse(block)
     fold_transposes(block)
-    block.ops = [new for op in block.ops for new in as_slices(op) or as_repeat(op) or [op]]
-    block.ops = [new for op in block.ops for new in batch_row_indices(op, outer) or [fuse_shifts(op) or op]]
+    block.ops = [new for op in block.ops for new in as_slices(op) or as_repeat(op, evaluator) or [op]]
+    block.ops = [new for op in block.ops for new in batch_row_indices(op, outer, evaluator) or [fuse_shifts(op) or op]]
 
 
 def _without_empty(op: Op, same: Renaming) -> list[Op]:

@@ -1,7 +1,7 @@
 """Places each `Spread`, and lets it reach the ops around its leaf.
 
 Unlike an annotation it does not mark a class. It floods from value to value, and stops at a matmul, at
-another argument and at anything larger than the leaf.
+another argument and at anything larger than the leaf. It passes an inner product, which uses each element once.
 """
 
 import math
@@ -25,6 +25,11 @@ class Spreading:
         """The argument from which an axis reached a value."""
         self._graph, self._marks, self._grid, self._constraints = graph, marks, marks.grid, constraints
         self._reached: dict[tuple[Value, int], list[Split]] = {}
+        self._gradients: dict[tuple[int, ...], list[Value]] = {}
+        """By shape, the results that come of a backward pass. No flood reaches them across their matmuls."""
+        for value in (node.reads[0] for node in graph.results if node.kind is Kind.RESULT and not node.annotated):
+            if value.producer and value.producer.site.phase != "forward":
+                self._gradients.setdefault(value.shape, []).append(value)
         grid = self._grid
         by_size = sorted(graph.arguments, key=lambda node: -math.prod(node.writes[0].shape))
         for node in graph.nodes:
@@ -52,6 +57,8 @@ class Spreading:
             pieces = [(axis, Split(split.dim, split.outer * self._grid.size(axes[:i]))) for i, axis in enumerate(axes)]
             self._constraints[node] = constraint._replace(splits=(*constraint.splits, *major, *pieces))
             self._flood(node, value, axes, split)
+            for gradient in self._gradients.get(value.shape, ()):
+                self._flood(node, gradient, axes, split)
 
     def _candidates(
         self, value: Value, constraint: Constraint, axes: Axes, reserved: set[int]
@@ -88,12 +95,13 @@ class Spreading:
                 for node in (writer[0], *(reader for reader, _ in graph.readers.get(value, ()))):
                     if node is start and node.kind is Kind.ARGUMENT:
                         worklist += [(kept, split) for kept in node.reads if kept is not value and value is leaf]
-                    elif node.kind is not Kind.ARGUMENT and not node.rule.heavy:
+                    elif node.kind is not Kind.ARGUMENT and (not node.rule.heavy or _is_inner_product(node)):
                         worklist += self._cross(node, value, axis, split, limit)
 
     def _cross(self, node: Node, value: Value, axis: int, split: Split, limit: int) -> list[tuple[Value, Split]]:
         rule, tensors = node.rule, list(node.tensors())
-        if any(math.prod(other.shape) > limit for other, _ in tensors):
+        is_new_state = node.kind is Kind.RESULT or not any(read.shape for read in node.reads)  # It may be a stack.
+        if not is_new_state and any(math.prod(other.shape) > limit for other, _ in tensors):
             return []
         if axis in self._grid.mpmd and node.in_branch and (not node.crossing or value in self._graph.in_branch):
             return []
@@ -102,3 +110,10 @@ class Spreading:
             return []
         self.on.setdefault(node, {}).setdefault(axis, []).append(found)
         return [(other, at) for other, dims in tensors if (at := rule.split_of(dims, *found)) and other is not value]
+
+
+def _is_inner_product(node: Node) -> bool:
+    if node.op is None or node.op.name != "dot_general":
+        return False
+    first, second = ({f for dim in dims for f in dim if node.rule.sizes[f] > 1} for dims in node.rule.operands)
+    return first == second

@@ -27,6 +27,8 @@ class Boundary:
     """A result that is state keeps the layout of its parameter."""
     reused: frozenset[int] = frozenset()
     """These results overwrite a donated argument."""
+    new_state: dict[int, int] = field(default_factory=dict)
+    """A result that is made from a parameter's shape is split like it, unless it is state or is annotated."""
 
 
 class Kind(enum.Enum):
@@ -81,11 +83,19 @@ class StrategyGraph:
             for i, (param, leaf) in enumerate(zip(block.params, boundary.leaves))
         ]
         self._add_block(block, 1, False)
-        self.results = [
-            self.arguments[boundary.state[i]] if i in boundary.state else self._end([value], [], annotation)
-            for i, (value, annotation) in enumerate(zip(block.results, boundary.outputs))
-        ]
+        self.results = [self._result(i, block, boundary) for i in range(len(block.results))]
         self._follow_manual_values()
+
+    def _result(self, i: int, block: Block, boundary: Boundary) -> Node:
+        value, annotation = block.results[i], boundary.outputs[i]
+        if i in boundary.state:
+            return self.arguments[boundary.state[i]]
+        if annotation or i not in boundary.new_state:
+            return self._end([value], [], annotation)
+        # The node reads the parameter too. That is never done, but has a price unless the two lie alike.
+        reads = [value, param := block.params[boundary.new_state[i]]]
+        labels = [["row"] * (len(value.shape) - len(param.shape)) + every_dim(param), every_dim(param)]
+        return self._add(Node(Kind.RESULT, self._passing(reads, [], labels, False), reads, []))
 
     def _follow_manual_values(self) -> None:
         """A pass may carry a value from inside a `shard_map` through ports and ops of its own."""

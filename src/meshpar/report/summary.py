@@ -73,8 +73,18 @@ class Summary(Estimate):
     def unused_axes(self) -> list[str]:
         grid, marks = self.grid, self.planned.completion.candidates.marks
         reached = {mark.axis for on_class in marks.on.values() for mark in on_class}
+        if spread := {axis for _, axis in self.planned.completion.candidates.spreading.origin} - reached:
+            reached |= spread - self._repeating_axes()
         named = [name for name, span in grid.spans.items() if span.size > 1 and name != grid.mpmd_axis]
         return [name for name in named if reached.isdisjoint(grid.named(name))]
+
+    def _repeating_axes(self) -> set[int]:
+        """Most of the work in matmuls is repeated along these."""
+        along = defaultdict[int, float](float)
+        for one in self.work:
+            for axis in one.repeated_along:
+                along[axis] += one.flops
+        return {axis for axis, flops in along.items() if 2 * flops > self.flops}
 
     def notices(self) -> list[tuple[str, str]]:
         """The advice that is cheap to find and worth a warning, each with a title."""

@@ -8,7 +8,7 @@ _REASONS = {
         "after_all create_token platform_index dim_as_value dimension_size empty2 axis_index"
     ),
     "its offsets are those of the global operands; use all_to_all": "ragged_all_to_all",
-    "a mutable reference is replicated; pass arrays in and out to split them": (
+    "JAX did not turn its reference into values; pass arrays in and out to split them": (
         "new_ref empty_ref get swap addupdate freeze free_ref run_state"
     ),
     "XLA's generator cannot draw a part of its stream; threefry keys can": "rng_bit_generator",

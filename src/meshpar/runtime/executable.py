@@ -1,7 +1,7 @@
 """A planned step under `jax.jit`."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from meshpar.lower.emit import run_program
 from meshpar.lower.sharded import on_each_device, sharding_of
 from meshpar.planned import Planned
 from meshpar.source import caller
-from meshpar.trace.call import abstract
+from meshpar.trace.call import abstract, values_of
 
 
 def argument_shardings(planned: Planned) -> list[jax.NamedSharding]:
@@ -20,23 +20,38 @@ def argument_shardings(planned: Planned) -> list[jax.NamedSharding]:
 
 
 def jitted(planned: Planned, compiler_options: Mapping[str, Any] | None) -> Any:
-    """Takes the call's arrays, and returns the result's arrays; with NNX arguments, their new states too."""
+    """`step_function` under `jax.jit`, with the plan's shardings and donations."""
     call, program, grid = planned.call, planned.completion.program, planned.completion.grid
-    shapes = planned.traced.shapes if call.form.places else planned.traced.shapes[0]
-    types, structure = jax.tree.flatten(shapes)
-    body = on_each_device(functools.partial(run_program, program), program.params, program.results, grid)
-
-    def step(*arrays: Any) -> Any:
-        return structure.unflatten(map(_typed_as, body(*_not_differentiable(jax.tree.leaves(arrays))), types))
-
-    step.__name__ = planned.traced.name
+    structure = jax.tree.structure(_returned(planned))
+    results = [sharding_of(buffer, grid) for buffer in program.results[: structure.num_leaves]]
     return jax.jit(
-        step,
+        step_function(planned),
         in_shardings=call.structure.unflatten(argument_shardings(planned)),
-        out_shardings=structure.unflatten(sharding_of(buffer, grid) for buffer in program.results),
+        out_shardings=structure.unflatten(results),
         donate_argnums=[i for i, slot in enumerate(call.traced_slots) if slot.donated],
         compiler_options=None if compiler_options is None else dict(compiler_options),
     )
+
+
+def step_function(planned: Planned) -> Callable[..., Any]:
+    """Takes the call's arrays, and returns the result's arrays; with NNX arguments, their new states too."""
+    references, program, grid = planned.call.references, planned.completion.program, planned.completion.grid
+    types, structure = jax.tree.flatten(_returned(planned))
+    body = on_each_device(functools.partial(run_program, program), program.params, program.results, grid)
+
+    def step(*arrays: Any) -> Any:
+        leaves = jax.tree.leaves(arrays)
+        results = body(*_not_differentiable(values_of(leaves)))
+        for i, value in zip(references, results[len(types) :]):
+            leaves[i][...] = value
+        return structure.unflatten(map(_typed_as, results, types))
+
+    step.__name__ = planned.traced.name
+    return step
+
+
+def _returned(planned: Planned) -> Any:
+    return planned.traced.shapes[:2] if planned.call.form.places else planned.traced.shapes[0]
 
 
 def _typed_as(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:

@@ -2,22 +2,30 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from meshpar import compat
 from meshpar.annotate.trees import is_key
 from meshpar.mesh import use_default_mesh
 
 
 def is_placed(x: Any, sharding: jax.NamedSharding) -> bool:
-    return _is_concrete(x) and x.sharding == sharding
+    return (_is_concrete(x) or _is_concrete_reference(x)) and x.sharding == sharding
 
 
 def placed(leaves: Sequence[Any], shardings: Sequence[jax.NamedSharding], donated: Sequence[bool] = ()) -> list[Any]:
-    """`leaves` on the mesh. Each that is to be `donated` has memory of its own, so that nothing else is freed."""
+    """`leaves` on the mesh. Each that is to be `donated` has memory of its own, so that nothing else is freed.
+
+    A `jax.Ref` is itself moved.
+    """
+    for ref, to in zip(leaves, shardings):
+        if _is_concrete_reference(ref) and ref.sharding != to:
+            compat.move_reference(ref, functools.partial(_moved, to=to))
     found, uses = list(map(_made_global, leaves, shardings)), collections.Counter(map(id, leaves))
     for i, (x, to, is_donated) in enumerate(zip(found, shardings, donated)):
         shares = is_donated and would_share(x, to) and not x.sharding.is_equivalent_to(to, x.ndim)
@@ -27,6 +35,10 @@ def placed(leaves: Sequence[Any], shardings: Sequence[jax.NamedSharding], donate
     for i, array in zip(moving, jax.device_put([found[i] for i in moving], [shardings[i] for i in moving])):
         found[i] = array
     return found
+
+
+def _moved(x: jax.Array, to: jax.NamedSharding) -> jax.Array:
+    return jax.device_put(_made_global(x, to), to)
 
 
 def is_local(x: Any, to: jax.NamedSharding) -> bool:
@@ -50,6 +62,10 @@ def own_copy(x: Any) -> Any:
 
 def _is_concrete(x: Any) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+
+
+def _is_concrete_reference(x: Any) -> bool:
+    return type(x) is jax.Ref
 
 
 def would_share(x: Any, to: jax.NamedSharding) -> bool:
@@ -79,6 +95,8 @@ def usable_under(mesh: jax.sharding.Mesh | None, tree: Any) -> Any:
         return tree
 
     def relabel(x: Any) -> Any:
+        if _is_concrete_reference(x):
+            compat.move_reference(x, relabel)
         own = x.sharding.mesh if _is_concrete(x) else None
         fits = own is not None and own.axis_names == mesh.axis_names and np.array_equal(own.devices, mesh.devices)
         return jax.device_put(x, jax.NamedSharding(mesh, x.sharding.spec)) if fits else x

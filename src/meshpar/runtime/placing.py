@@ -13,7 +13,7 @@ from meshpar.runtime.moving import no_mesh_around, own_copy, placed, usable_unde
 from meshpar.runtime.processes import check_same_plan
 from meshpar.source import caller
 from meshpar.trace.arrays import Form, to_arrays
-from meshpar.trace.call import Call, abstract, is_deleted, is_foreign
+from meshpar.trace.call import Call, abstract, is_deleted, is_foreign, values_of
 
 
 def _check(planned: Planned, arrays: Sequence[Any], subject: str) -> None:
@@ -71,7 +71,7 @@ def create(planned: Planned, init_fn: Callable[..., Any], init_args: Sequence[An
         _check(planned, result, subject)
         leaves, structure = jax.tree.flatten(result)
         made.append((structure, result_form))
-        return leaves
+        return values_of(leaves)
 
     check_same_plan(planned)
     with no_mesh_around() as around:
@@ -79,6 +79,7 @@ def create(planned: Planned, init_fn: Callable[..., Any], init_args: Sequence[An
         traced = jax.jit(initialise)
         shardings = argument_shardings(planned)[: len(traced.eval_shape(arrays))]
         leaves = jax.jit(traced, out_shardings=shardings)(arrays)
+        leaves = [jax.new_ref(x) if i in planned.call.references else x for i, x in enumerate(leaves)]
     structure, result_form = made[-1]
     return result_form.build(structure.unflatten(usable_under(around, leaves)))[0]
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 
+from meshpar import compat
 from meshpar.runtime.moving import is_local, is_placed
-from meshpar.trace.call import Call, is_deleted
+from meshpar.trace.call import Call, is_deleted, is_reference
 
 _FORM = operator.attrgetter("aval", "sharding")
 _IS_DELETED = operator.methodcaller("is_deleted")
@@ -21,6 +22,8 @@ class Shortcut:
         self._structure = call.structure
         self._placed = list(map(is_placed, call.leaves, shardings))
         self._forms = list(map(_FORM, itertools.compress(call.leaves, self._placed)))
+        self._is_array = [not is_reference(leaf) for leaf in itertools.compress(call.leaves, self._placed)]
+        self._has_references = bool(call.references)
         self._moving = [i for i, placed in enumerate(self._placed) if not placed]
         self._targets = [shardings[i] for i in self._moving]
         self._looks = [_look(call.leaves[i]) for i in self._moving]
@@ -33,7 +36,7 @@ class Shortcut:
 
     def prepare(self, args: tuple[Any, ...]) -> Sequence[Any] | None:
         """`args` on the mesh; None if they need the long way."""
-        if not self._usable:
+        if not self._usable or (self._has_references and compat.is_tracing()):
             return None
         leaves, structure = jax.tree.flatten(args)
         if structure != self._structure or not self._fits(leaves):
@@ -51,7 +54,7 @@ class Shortcut:
         placed = list(itertools.compress(leaves, self._placed))
         try:
             forms = list(map(_FORM, placed))
-            if forms != self._forms or any(map(_IS_DELETED, placed)):
+            if forms != self._forms or any(map(_IS_DELETED, itertools.compress(placed, self._is_array))):
                 return False
         except (AttributeError, jax.errors.ConcretizationTypeError):  # It is a host array or a tracer.
             return False

@@ -1,7 +1,7 @@
 """Arguments and results as pytrees of arrays alone. NNX objects become their state; other leaves are held aside."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,12 +28,30 @@ class Updated:
     index: int
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Passed:
+    """Among results: the `jax.Ref` that is the `index`th leaf of the arguments."""
+
+    index: int
+
+
+def without_references(tree: Any, references: Mapping[int, Any]) -> Any:
+    """A trace cannot return a `jax.Ref`, and the state of an NNX argument may hold one."""
+    known = {id(ref): Passed(i) for i, ref in references.items()}
+    return jax.tree.map(lambda leaf: known.get(id(leaf), leaf), tree) if known else tree
+
+
+def with_references(tree: Any, leaves: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda x: leaves[x.index] if isinstance(x, Passed) else x, tree, is_leaf=_is_held)
+
+
 def _stops_at(value: object) -> bool:
     return is_object(value) or is_a(value, "flax.nnx", "State") or is_a(value, "equinox", "Module")
 
 
 def _held(leaf: Any, numbers: bool) -> Any:
-    is_traced = is_array(leaf) or (numbers and isinstance(leaf, int | float | complex))
+    is_traced = is_array(leaf) or isinstance(leaf, jax.Ref) or (numbers and isinstance(leaf, int | float | complex))
     return leaf if is_traced else Static(leaf, type(leaf))
 
 
@@ -42,7 +60,7 @@ def has_held_leaves(*trees: Any) -> bool:
 
 
 def _is_held(node: object) -> bool:
-    return isinstance(node, Static | Updated)
+    return isinstance(node, Static | Updated | Passed)
 
 
 def restored(tree: Any, objects: Sequence[Any] = ()) -> Any:
@@ -104,9 +122,17 @@ def update_objects(objects: Sequence[Any], states: Sequence[Any]) -> list[Any]:
             sys.modules["flax.nnx"].update(target, state)
     except ValueError:  # It cannot replace an array in a tuple or a dataclass. Building them anew can, but is slower.
         with Changes(objects) as changes:
-            graph, _ = changes.split(changes.copies())
-            changes.apply(graph, joined(states))
+            graph, unchanged = changes.split(changes.copies())
+            changes.apply(graph, _keeping_references(joined(states), unchanged))
     return list(objects)
+
+
+def _keeping_references(state: Any, unchanged: Any) -> Any:
+    """In place of a variable that holds a `jax.Ref`, NNX wants its own mark, which `unchanged` has."""
+    nnx = sys.modules["flax.nnx"]
+    new, old = (dict(nnx.to_flat_state(one)) for one in (state, unchanged))
+    kept = {path: old[path] for path in new if any(isinstance(x, jax.Ref) for x in jax.tree.leaves(new[path]))}
+    return nnx.from_flat_state(new | kept) if kept else state
 
 
 def to_arrays(tree: Any, arguments: Sequence[Any] = (), numbers: bool = True) -> tuple[Any, Form, list[Any]]:

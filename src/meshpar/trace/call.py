@@ -97,6 +97,15 @@ def is_foreign(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "OSUMm"
 
 
+def is_reference(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Ref)
+
+
+def values_of(leaves: Iterable[Any]) -> list[Any]:
+    """The leaves, with each `jax.Ref` read."""
+    return [leaf[...] if is_reference(leaf) else leaf for leaf in leaves]
+
+
 def is_deleted(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_deleted()
 
@@ -117,6 +126,8 @@ class Call:
         traced = tuple(v for slot, v in zip(self.slots, values) if not slot.static)
         self.arrays, self.form, self.objects = to_arrays(traced)
         self.leaves, self.structure = jax.tree.flatten(self.arrays)
+        self.references = tuple(i for i, leaf in enumerate(self.leaves) if is_reference(leaf))
+        """These leaves are `jax.Ref`s."""
         try:
             self.types = tuple(map(abstract, self.leaves))
         except (TypeError, AttributeError, OverflowError):
@@ -149,6 +160,13 @@ class Call:
 
     def check_values(self) -> None:
         """Refuses a leaf that holds no data, which planning alone does not need."""
+        first: dict[int, int] = {}
+        for i in self.references:
+            if (other := first.setdefault(id(self.leaves[i]), i)) != i:
+                raise ShardingError(
+                    f"the call at {caller()} passes one jax.Ref as both {self.paths()[other]} and {self.paths()[i]}, "
+                    "so a write to one would not show in the other; pass it once."
+                )
         for i, leaf in enumerate(self.leaves):
             if isinstance(leaf, jax.ShapeDtypeStruct):
                 raise ShardingError(
@@ -169,9 +187,12 @@ class Call:
 
     @functools.cached_property
     def donated(self) -> list[bool]:
-        """Says for each leaf whether it is donated."""
+        """Says for each leaf whether the step may overwrite it: it is donated, or a `jax.Ref`."""
         trees = zip(self.traced_slots, self.structure.children())
-        return [slot.donated for slot, tree in trees for _ in range(tree.num_leaves)]
+        found = [slot.donated for slot, tree in trees for _ in range(tree.num_leaves)]
+        for i in self.references:
+            found[i] = True
+        return found
 
     @property
     def traced_slots(self) -> list[Argument]:
@@ -179,7 +200,7 @@ class Call:
 
     def key(self) -> Hashable:
         """Calls that one plan serves have equal keys."""
-        key = (self.slots, self.statics, self.structure, frozen(self.form.graph), self.types)
+        key = (self.slots, self.statics, self.structure, frozen(self.form.graph), self.types, self.references)
         try:
             hash(key)
         except TypeError as error:

@@ -1,9 +1,8 @@
 """Traces a step with its shardings stripped, and pairs its results with its arguments."""
 
 import contextlib
-import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +20,10 @@ from meshpar.mesh import ProcessMesh, use_default_mesh
 from meshpar.passes.shard_maps import join_shard_maps
 from meshpar.passes.simplify import simplify
 from meshpar.rules.registry import is_known
-from meshpar.source import Line
-from meshpar.trace.arrays import Form, separated, to_arrays
+from meshpar.source import Line, caller
+from meshpar.trace.arrays import Form, separated, to_arrays, without_references
 from meshpar.trace.call import Call
-from meshpar.trace.objects import Changes, frozen, parts_of
+from meshpar.trace.objects import Changes, frozen, is_object, parts_of
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Traced:
     """Where `jit` was called. It stands in where an op has no line of the user's."""
     block: Block
     shapes: Any
-    """These are the shapes of a pair: the result's arrays, and the new state of each NNX argument."""
+    """These are the shapes of the result's arrays, the new state of each NNX argument, and each `jax.Ref`'s value."""
     form: Form
     """This rebuilds the result from its arrays."""
     graph: Any = None
@@ -95,9 +94,9 @@ def _trace(fn: Callable[..., Any], call: Call, types: list[jax.ShapeDtypeStruct]
     found = []
 
     def flat(*leaves: Any) -> Any:
-        result, states, form, graph = _apply(fn, call, call.structure.unflatten(leaves))
+        arrays, form, graph = _apply_to_values(fn, call, leaves)
         found.append((form, graph))
-        return result, states
+        return arrays
 
     before = frozen(call.form.graph)
     jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(*types)
@@ -120,12 +119,20 @@ def plain_function(fn: Callable[..., Any], call: Call, mesh: ProcessMesh) -> Cal
 
     def plain(*leaves: Any) -> list[Any]:
         with tracing_step(mesh):
-            return jax.tree.leaves(_apply(fn, call, call.structure.unflatten(leaves))[:2])
+            return jax.tree.leaves(_apply_to_values(fn, call, leaves)[0])
 
     return plain
 
 
-def _apply(fn: Callable[..., Any], call: Call, arrays: Any) -> tuple[Any, list[Any], Form, Any]:
+def _apply_to_values(fn: Callable[..., Any], call: Call, leaves: Sequence[Any]) -> tuple[Any, Form, Any]:
+    """The arrays, `form` and `graph` of `Traced`. A `jax.Ref` is made anew from its value, so the graph is pure."""
+    made = {i: jax.new_ref(leaves[i]) for i in call.references}
+    arrays = call.structure.unflatten(made.get(i, leaf) for i, leaf in enumerate(leaves))
+    result, states, form, graph = _apply(fn, call, arrays, made)
+    return (*without_references((result, states), made), [ref[...] for ref in made.values()]), form, graph
+
+
+def _apply(fn: Callable[..., Any], call: Call, arrays: Any, made: dict[int, Any]) -> tuple[Any, list[Any], Form, Any]:
     """The result's arrays, the new states of the NNX arguments, and the `form` and `graph` of `Traced`."""
     args, objects = call.form.build(arrays)
     if not objects:
@@ -133,24 +140,33 @@ def _apply(fn: Callable[..., Any], call: Call, arrays: Any) -> tuple[Any, list[A
         return result, [], form, None
     with Changes(objects) as changes:
         objects = changes.copies()
-        before, parts = to_arrays(objects)[1], parts_of(objects)
+        (copied, before, _), parts = to_arrays(objects), parts_of(objects)
+        numbers = jax.tree.leaves(call.form.states(call.structure.unflatten(range(len(call.types))))) if made else []
+        held = {i: ref for i, ref in zip(numbers, jax.tree.leaves(copied)) if i in made}
+        made.update(held)  # NNX copies a variable's `jax.Ref` with it.
         returned = call.apply(fn, call.form.around(arrays, objects))
         result, form, others = to_arrays(returned, objects)
         states, after, _ = to_arrays(objects)
         if after == before and parts.isdisjoint(parts_of(others)) and parts == parts_of(objects):
             return result, states, form, None
+        if held:
+            raise ShardingError(
+                f"the step called at {caller()} changes the attributes of NNX objects, or returns parts of them, and "
+                f"{call.paths()[min(held)]} is a jax.Ref, which meshpar does not follow then; create it with ref=False."
+            )
         result, form, _ = to_arrays(returned, objects + others)
         graph, state = changes.split(objects + others)
         return result, separated(state, len(objects + others)), form, graph
 
 
 def _check_arguments(call: Call, line: Line) -> None:
-    for i, leaf in enumerate(call.leaves):
-        if isinstance(leaf, jax.Ref):
-            raise ShardingError(
-                f"the step given to mp.jit at {line} takes {call.paths()[i]}, a jax.Ref, which it cannot update in "
-                "place; pass the array, or keep it in an NNX variable with ref=False."
-            )
+    states = call.form.states(call.arrays) if call.references else []
+    bare = set(map(id, jax.tree.leaves(states, is_leaf=is_object)))
+    if found := [i for i in call.references if id(call.leaves[i]) in bare]:
+        raise ShardingError(
+            f"the step given to mp.jit at {line} takes {call.paths()[found[0]]}, a jax.Ref that an NNX object holds "
+            "outside a variable, which meshpar does not follow; make it an nnx.Variable(..., ref=True)."
+        )
     shardings = (None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None) for leaf in call.leaves)
     if pinned := [i for i, sharding in enumerate(shardings) if sharding and sharding.memory_kind == "pinned_host"]:
         message = f"mp.jit at {line}: meshpar ignores that {call.paths()[pinned[0]]} lies in host memory, and moves it"
@@ -162,7 +178,7 @@ def _check_closure(constants: Any, line: Line) -> None:
         if isinstance(constant, jax.Ref):
             raise ShardingError(
                 f"the step given to mp.jit at {line} closes over a jax.Ref, which it cannot update in place; "
-                "pass the array, and return its new value."
+                "pass the Ref as an argument."
             )
         if isinstance(constant, jax.core.Tracer):
             raise ShardingError(
@@ -191,38 +207,3 @@ def output_annotations(traced: Traced, out_specs: Any, mesh: ProcessMesh) -> lis
     checked = [spec and spec.on_mesh(mesh, value.shape, subject) for spec, value in zip(specs, traced.block.results)]
     found = [Annotation(spec, Role.OUTPUT, traced.line) if spec else None for spec in checked]
     return found + [None] * (len(traced.block.results) - len(found))
-
-
-def pair_state(traced: Traced) -> dict[int, int]:
-    """Maps each result that is state to its argument, as indices of leaves."""
-    block, call, trees = traced.block, traced.call, traced.call.structure.children()
-    numbers = call.structure.unflatten(range(len(block.params)))
-    result = jax.tree.structure(traced.shapes[0])
-    before = dict(jax.tree.leaves_with_path(call.form.states(numbers)))
-    after = enumerate(jax.tree.leaves_with_path(traced.shapes[1]), result.num_leaves)
-    pairs = {r: before[path] for r, (path, _) in after if path in before and _alike(block, r, before[path])}
-    subtrees = list(_subtrees(result, 0))
-    starts = itertools.accumulate((tree.num_leaves for tree in trees), initial=0)
-    for slot, tree, start in sorted(zip(call.traced_slots, trees, starts), key=lambda found: not found[0].donated):
-        params = range(start, start + tree.num_leaves)
-        is_bare = tree.num_nodes == 1
-        if (is_bare and not slot.donated) or not set(params).isdisjoint(pairs.values()):
-            continue
-        for first, subtree in subtrees:
-            results = range(first, first + subtree.num_leaves)
-            if subtree == tree and all(r not in pairs and _alike(block, r, p) for r, p in zip(results, params)):
-                pairs.update(zip(results, params))
-                break
-    return pairs
-
-
-def _alike(block: Block, result: int, param: int) -> bool:
-    a, b = block.results[result], block.params[param]
-    return (a.shape, a.dtype) == (b.shape, b.dtype)
-
-
-def _subtrees(tree: Any, first: int) -> Iterator[tuple[int, Any]]:
-    yield first, tree
-    for child in tree.children():
-        yield from _subtrees(child, first)
-        first += child.num_leaves

@@ -15,7 +15,7 @@ from meshpar.jit import Method, Step, check_runnable
 from meshpar.planned import Planned, plan
 from meshpar.runtime.moving import no_mesh_around, own_copy, placed
 from meshpar.source import caller
-from meshpar.trace.call import Call
+from meshpar.trace.call import Call, values_of
 from meshpar.trace.tracing import plain_function
 from meshpar.verify.replay import Replay
 from meshpar.verify.rounding import first_difference, precision
@@ -38,16 +38,18 @@ def verify(step: Any, /, *args: Any, **kwargs: Any) -> None:
     if not all(sharding.is_fully_addressable for sharding in entry.shardings):
         raise ShardingError(f"verify at {caller()} needs the whole mesh in one process; run it on simulated devices.")
 
-    def sharded() -> list[Any]:
-        leaves = placed([own_copy(x) if d else x for x, d in zip(call.leaves, call.donated)], entry.shardings)
-        return jax.tree.leaves(entry.jitted(*call.structure.unflatten(leaves)))
+    def sharded(values: list[Any]) -> list[Any]:
+        leaves = placed([own_copy(x) if d else x for x, d in zip(values, call.donated)], entry.shardings)
+        leaves = [jax.new_ref(x) if i in call.references else x for i, x in enumerate(leaves)]
+        results = jax.tree.leaves(entry.jitted(*call.structure.unflatten(leaves)))
+        return results + values_of(leaves[i] for i in call.references)
 
     with no_mesh_around():
         _compare(entry.planned, step.request.fn, call, sharded)
 
 
-def _compare(planned: Planned, fn: Callable[..., Any], call: Call, sharded: Callable[[], list[Any]]) -> None:
-    mesh, ops = planned.completion.grid.mesh, list(planned.traced.block.walk())
+def _compare(planned: Planned, fn: Callable[..., Any], call: Call, sharded: Callable[[list[Any]], list[Any]]) -> None:
+    mesh, ops, values = planned.completion.grid.mesh, list(planned.traced.block.walk()), values_of(call.leaves)
 
     @functools.cache
     def replay() -> Replay:
@@ -55,13 +57,13 @@ def _compare(planned: Planned, fn: Callable[..., Any], call: Call, sharded: Call
         return Replay(plan(planned.traced, replace(planned.config, pipeline=None)) if planned.pipelined else planned)
 
     if any(map(_needs_mesh, ops)):
-        inputs, plain = replay().everywhere(call.leaves), jax.jit(replay().run_unsplit)
+        inputs, plain = replay().everywhere(values), jax.jit(replay().run_unsplit)
     else:
-        inputs = jax.device_put(call.leaves, jax.sharding.make_single_device_sharding(mesh.to_jax().devices.flat[0]))
+        inputs = jax.device_put(values, jax.sharding.make_single_device_sharding(mesh.to_jax().devices.flat[0]))
         plain = jax.jit(plain_function(fn, call, mesh))
     want = plain(*inputs)
     try:
-        got = sharded()
+        got = sharded(values)
     except (TypeError, ValueError):  # A wrong rule can give shards of the wrong shape.
         replay().check(inputs)
         raise
@@ -91,4 +93,4 @@ def _needs_mesh(op: Op) -> bool:
 
 def _result_names(planned: Planned) -> list[str]:
     found = jax.tree.leaves_with_path(planned.traced.shapes)
-    return [f"{('result', 'NNX argument')[keys[0].idx]} {path_text(keys[1:])}".strip() for keys, _ in found]
+    return [f"{('result', 'NNX argument', 'jax.Ref')[keys[0].idx]} {path_text(keys[1:])}".strip() for keys, _ in found]

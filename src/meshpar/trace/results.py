@@ -1,0 +1,91 @@
+"""Pairs a step's results with the arguments whose layouts they take."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from meshpar.annotate.trees import path_text
+from meshpar.graph.ir import Block, Value
+from meshpar.trace.tracing import Traced
+
+Path = list[str]
+
+
+def pair_state(traced: Traced) -> dict[int, int]:
+    """Maps each result that is state to its argument, as indices of leaves."""
+    block, call, trees = traced.block, traced.call, traced.call.structure.children()
+    numbers = call.structure.unflatten(range(len(block.params)))
+    result = jax.tree.structure(traced.shapes[0])
+    before = dict(jax.tree.leaves_with_path(call.form.states(numbers)))
+    after = enumerate(jax.tree.leaves_with_path(traced.shapes[1]), result.num_leaves)
+    pairs = {r: before[path] for r, (path, _) in after if path in before and _alike(block, r, before[path])}
+    pairs.update(enumerate(call.references, len(block.results) - len(call.references)))
+    subtrees = list(_subtrees(result, 0))
+    starts = itertools.accumulate((tree.num_leaves for tree in trees), initial=0)
+    for slot, tree, start in sorted(zip(call.traced_slots, trees, starts), key=lambda found: not found[0].donated):
+        params = range(start, start + tree.num_leaves)
+        is_bare = tree.num_nodes == 1
+        if (is_bare and not slot.donated) or not set(params).isdisjoint(pairs.values()):
+            continue
+        for first, subtree in subtrees:
+            results = range(first, first + subtree.num_leaves)
+            if subtree == tree and all(r not in pairs and _alike(block, r, p) for r, p in zip(results, params)):
+                pairs.update(zip(results, params))
+                break
+    return pairs
+
+
+def _alike(block: Block, result: int, param: int) -> bool:
+    a, b = block.results[result], block.params[param]
+    return (a.shape, a.dtype) == (b.shape, b.dtype)
+
+
+def _subtrees(tree: Any, first: int) -> Iterator[tuple[int, Any]]:
+    yield first, tree
+    for child in tree.children():
+        yield from _subtrees(child, first)
+        first += child.num_leaves
+
+
+def pair_new_state(traced: Traced) -> dict[int, int]:
+    """Maps each result that is made from an argument's shape alone, as by `zeros_like`, to that argument.
+
+    No data flows between the two, so their paths tell: `0/mu/up/kernel` ends like `params/up/kernel`. Arguments that
+    match equally well take turns. A result may be a stack, if it ends with all of the argument's path.
+    """
+    block, call, filled = traced.block, traced.call, _filled(traced.block)
+    results = [r for r, value in enumerate(block.results) if value.shape and value in filled]
+    if not results:
+        return {}
+    own, theirs = _paths(traced.shapes), _paths(call.structure.unflatten(range(len(block.params))))
+    by_ending = defaultdict[tuple[Any, ...], list[int]](list)
+    for p, (value, (slot, *path)) in enumerate(zip(block.params, theirs)):
+        named = [call.traced_slots[int(slot)].labels[0], *path]
+        for start in range(len(named) + 1):
+            by_ending[value.shape, *named[start:]].append(p)
+    pairs, turns = {}, Counter[tuple[Any, ...]]()
+    for r, stacked in itertools.product(results, (0, 1)):
+        shape, path = block.results[r].shape[stacked:], own[r][1:]
+        endings = ((shape, *path[start:]) for start in range(len(path) + 1))
+        if r not in pairs and shape and (ending := next(filter(by_ending.get, endings), None)):
+            param = by_ending[ending][turns[ending] % len(by_ending[ending])]
+            if not stacked or len(ending) >= len(theirs[param]):
+                pairs[r] = param
+                turns[ending] += 1
+    return pairs
+
+
+def _paths(tree: Any) -> list[Path]:
+    return [[path_text([key]) for key in keys] for keys, _ in jax.tree.leaves_with_path(tree)]
+
+
+def _filled(block: Block) -> set[Value]:
+    """The values that are made of scalars alone, without counting or drawing."""
+    filled: set[Value] = set()
+    for op in block.ops:
+        if op.name not in ("iota", "random_bits") and not op.regions:
+            filled.update(op.outputs if all(not value.shape or value in filled for value in op.inputs) else ())
+    return filled
