@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from meshpar.annotate.patterns import Leaf
@@ -77,6 +77,9 @@ def collector_paused() -> Iterator[None]:
 @collector_paused()
 def plan(traced: Traced, config: Config) -> Planned:
     mesh, pipeline, rules = config.mesh, config.pipeline, Rules()
+    batch = _batch_leaves(traced.call, pipeline, traced.line) if pipeline else []
+    if pipeline and {param.shape[0] for param in batch_params(traced.block, batch)} == {1}:
+        pipeline = replace(pipeline, microbatches=1, overlap=1)  # One row is all there is to run.
     grid = pipeline_grid(mesh, pipeline) if pipeline else Grid(mesh)
     leaves = annotated_leaves(config.leaves, traced.block, mesh, grid.mpmd_axis, traced.line)
     outputs = output_annotations(traced, config.out_specs, mesh)
@@ -86,7 +89,6 @@ def plan(traced: Traced, config: Config) -> Planned:
     boundary.new_state = {} if pipeline else pair_new_state(traced)
     resolve_split_counts(block, boundary, grid, rules)
     _revise(block, boundary, config.revise, traced.line)
-    batch = _batch_leaves(traced.call, pipeline, traced.line) if pipeline else []
     pad(block, boundary, batch_params(block, batch), grid, rules)
     pipelined = build_pipeline(block, boundary, batch, pipeline, grid, rules) if pipeline else None
     completion = complete(pipelined.block if pipelined else block, boundary, grid, rules, config.hardware)

@@ -67,7 +67,9 @@ def apply(op: Op, operands: list[Any]) -> Sequence[Any]:
     if op.name == SHIFT:
         return [shift(operands, op.params["dimension"], op.params["pieces"], op.outputs[0].shape)]
     if op.name == MASK:
-        return [mask(operands[0], operands[1], op.params["padding"], lambda d: lax.iota(np.int32, operands[0].shape[d]))]
+        return [
+            mask(operands[0], operands[1], op.params["padding"], lambda d: lax.iota(np.int32, operands[0].shape[d]))
+        ]
     if op.name == RESIZE:
         dim = op.params["dimension"]
         return [on_raw_keys(lambda x: _resized(x, dim, op.outputs[0].shape[dim]), operands[0])]

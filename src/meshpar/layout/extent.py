@@ -1,7 +1,7 @@
 """Where the rows of a padded dimension lie. Padding may hold anything, NaN included.
 
-    Extent.padded(3, 4)                                   a b c .
-    Extent.product([Extent.whole(2), Extent.padded(3, 4)])    a b c . d e f .     a flattened [2, 3]
+Extent.padded(3, 4)                                   a b c .
+Extent.product([Extent.whole(2), Extent.padded(3, 4)])    a b c . d e f .     a flattened [2, 3]
 """
 
 from __future__ import annotations

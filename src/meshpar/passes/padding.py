@@ -66,7 +66,9 @@ class _Step:
         for value, dims in node.tensors():
             for dim, factors in enumerate(dims):
                 is_padded = self._preferred[self._preferred.rows(value, dim)].is_padded
-                found |= {f for f in factors if is_padded or self._preferred[Rows(node.classes[f], rule.sizes[f])].is_padded}
+                found |= {
+                    f for f in factors if is_padded or self._preferred[Rows(node.classes[f], rule.sizes[f])].is_padded
+                }
         return found
 
     def choices(self, node: Node) -> Iterator[list[Extents]]:
@@ -81,7 +83,11 @@ class _Step:
     def _updates_state(self, node: Node) -> bool:
         """An optimizer works on state as it is stored, so that only the gradient is cropped."""
         is_light = node.op is not None and node.op.site.phase == "update" and not (node.rule.heavy or node.rule.body)
-        padded = (rows for value, _ in node.tensors() if any(self._preferred[r].is_padded for r in (rows := self._rows(value))))
+        padded = (
+            rows
+            for value, _ in node.tensors()
+            if any(self._preferred[r].is_padded for r in (rows := self._rows(value)))
+        )
         return is_light and not node.annotated and not self._state.isdisjoint(padded)
 
     def _extents(self, node: Node, padded: set[int]) -> list[Extents]:
@@ -186,7 +192,9 @@ class _Versions:
         """Padding at the end is added or dropped in one step. Padding between rows goes factor by factor."""
         if old.is_interleaved or new.is_interleaved:
             x = self._by_digits(x, dim, [size for _, size in old.digits], [rows for rows, _ in old.digits], site, limit)
-            return self._by_digits(x, dim, [rows for rows, _ in new.digits], [size for _, size in new.digits], site, None)
+            return self._by_digits(
+                x, dim, [rows for rows, _ in new.digits], [size for _, size in new.digits], site, None
+            )
         return self._by_digits(x, dim, [old.size], [new.size], site, limit)
 
     def _by_digits(self, x: Value, dim: int, old: list[int], new: list[int], site: Site, limit: str | None) -> Value:

@@ -2,12 +2,14 @@
 
 Unlike an annotation it does not mark a class. It floods from value to value, and stops at a matmul, at
 another argument and at anything larger than the leaf. It passes an inner product, which uses each element once.
+
+An argument or a result has no padding, so an axis that does not divide it is placed as a `Spread` would be.
 """
 
 import math
 from collections.abc import Iterator
 
-from meshpar.graph.ir import Value
+from meshpar.graph.ir import RESIZE, Value
 from meshpar.layout.grid import Axes
 from meshpar.layout.layout import Split
 from meshpar.planner.constraints import Constraint
@@ -36,17 +38,43 @@ class Spreading:
             if node.port and node.port.chunks:
                 self._flood(node, (node.reads if node.port.enters else node.writes)[0], grid.mpmd, Split(0))
         # The MPMD axis goes first, so that a parameter and its optimizer state agree on it.
-        for first in (True, False):
-            for node in by_size:
-                for spread in node.leaf.spreads if node.leaf else ():
-                    if node.writes[0].nbytes >= spread.min_bytes:
-                        for name in spread.axes:
-                            if (name == grid.mpmd_axis) == first:
-                                self._place(node, grid.named(name))
+        self._place_spreads(by_size, mpmd=True)
+        self._place_uneven([*by_size, *(node for node in graph.results if node.kind is Kind.RESULT)])
+        self._place_spreads(by_size, mpmd=False)
 
-    def _place(self, node: Node, axes: Axes) -> None:
-        value = node.writes[0]
-        constraint = self._constraints.get(node) or Constraint((), frozenset(range(len(value.shape))))
+    def _place_spreads(self, arguments: list[Node], mpmd: bool) -> None:
+        for node in arguments:
+            for spread in node.leaf.spreads if node.leaf else ():
+                if node.writes[0].nbytes >= spread.min_bytes:
+                    for name in spread.axes:
+                        if (name == self._grid.mpmd_axis) == mpmd:
+                            self._place(node, self._grid.named(name), self._constraints)
+
+    def _place_uneven(self, ends: list[Node]) -> None:
+        """An end with no annotation may follow the padded values that it becomes or comes from, but need not."""
+        grid, marks, offers = self._grid, self._marks, dict[Node, Constraint]()
+        resizes = (node for node in self._graph.nodes if node.op and node.op.name == RESIZE)
+        padded = {node.classes[factor] for node in resizes for factor in node.rule.exchanged}
+        for node in sorted(ends, key=lambda node: not node.annotated):
+            if node in self._constraints and node.annotated:
+                for axis, _ in self._constraints[node].uneven:
+                    self._place(node, (axis,), self._constraints)
+                continue
+            value = _own(node)
+            for dim, size in enumerate(value.shape if padded else ()):
+                for axis, outer in marks.at(value, dim) if marks.classes.of(value, dim) in padded else ():
+                    if size % (outer * grid.sizes[axis]) and axis not in (*grid.mpmd, grid.time):
+                        self._place(node, (axis,), offers)
+        for node, offer in offers.items():
+            for axis, split in offer.splits:
+                if found := node.rule.factor_at(
+                    node.rule.results[0] if node.writes else node.rule.operands[0], split, grid.sizes[axis]
+                ):
+                    self.on.setdefault(node, {}).setdefault(axis, []).append(found)
+
+    def _place(self, node: Node, axes: Axes, constraints: dict[Node, Constraint]) -> None:
+        value = _own(node)
+        constraint = constraints.get(node) or Constraint((), frozenset(range(len(value.shape))))
         if not axes or not value.nbytes or any(axis in axes for axis, _ in constraint.splits):
             return
         spreads = node.leaf.spreads if node.leaf else []
@@ -55,7 +83,7 @@ class Spreading:
         if ranked:
             _, split, major = ranked[0]
             pieces = [(axis, Split(split.dim, split.outer * self._grid.size(axes[:i]))) for i, axis in enumerate(axes)]
-            self._constraints[node] = constraint._replace(splits=(*constraint.splits, *major, *pieces))
+            constraints[node] = constraint._replace(splits=(*constraint.splits, *major, *pieces))
             self._flood(node, value, axes, split)
             for gradient in self._gradients.get(value.shape, ()):
                 self._flood(node, gradient, axes, split)
@@ -101,7 +129,7 @@ class Spreading:
     def _cross(self, node: Node, value: Value, axis: int, split: Split, limit: int) -> list[tuple[Value, Split]]:
         rule, tensors = node.rule, list(node.tensors())
         is_new_state = node.kind is Kind.RESULT or not any(read.shape for read in node.reads)  # It may be a stack.
-        if not is_new_state and any(math.prod(other.shape) > limit for other, _ in tensors):
+        if not is_new_state and any(math.prod(other.unpadded_shape) > limit for other, _ in tensors):
             return []
         if axis in self._grid.mpmd and node.in_branch and (not node.crossing or value in self._graph.in_branch):
             return []
@@ -110,6 +138,10 @@ class Spreading:
             return []
         self.on.setdefault(node, {}).setdefault(axis, []).append(found)
         return [(other, at) for other, dims in tensors if (at := rule.split_of(dims, *found)) and other is not value]
+
+
+def _own(end: Node) -> Value:
+    return (end.writes or end.reads)[0]
 
 
 def _is_inner_product(node: Node) -> bool:

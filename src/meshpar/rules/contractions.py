@@ -8,8 +8,8 @@ from jax import Array
 
 from meshpar.graph.ir import Op, Value
 from meshpar.layout.grid import Shape
-from meshpar.rules.padded import Padded
 from meshpar.rules.elementwise import holds_partial_sums
+from meshpar.rules.padded import Padded
 from meshpar.rules.registry import rule
 from meshpar.rules.rule import Local, Product, Rule, make_rule
 from meshpar.rules.windows import high_padding, with_halo

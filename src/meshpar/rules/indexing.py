@@ -18,9 +18,9 @@ from jax import Array, lax
 from jax.lax import GatherScatterMode as Mode
 
 from meshpar.graph.ir import Op, Value
-from meshpar.rules.padded import Padded
 from meshpar.layout.layout import Partial
 from meshpar.rules.elementwise import holds_partial_sums
+from meshpar.rules.padded import Padded
 from meshpar.rules.registry import rule
 from meshpar.rules.rule import Local, Rule, every_dim, make_rule
 from meshpar.rules.shapes import moving
@@ -47,8 +47,16 @@ def _dynamic_slice(op: Op) -> Rule:
     result = [("part", dim) if dim in cut else dim for dim in dims]
     kin = [(dim, result[dim]) for dim in cut if op.outputs[0].shape[dim] > 1]
     stepped = [dim for dim in cut if op.outputs[0].shape[dim] == 1]
-    facts = {"replicated": [result[dim] for dim in cut], "summed": cut, "stepped": stepped, "kin": kin, "positional": cut}
-    return moving(op, [dims, *[[]] * len(dims)], [result], linear=[0], local=_slice_locally, padded=_slice_rows, **facts)
+    facts = {
+        "replicated": [result[dim] for dim in cut],
+        "summed": cut,
+        "stepped": stepped,
+        "kin": kin,
+        "positional": cut,
+    }
+    return moving(
+        op, [dims, *[[]] * len(dims)], [result], linear=[0], local=_slice_locally, padded=_slice_rows, **facts
+    )
 
 
 def _slice_rows(padded: Padded, x: Value, *starts: Value) -> list[Value]:
@@ -159,7 +167,7 @@ def _gather(op: Op) -> Rule:
 def _gather_rows(padded: Padded, x: Value, indices: Value) -> list[Value]:
     op, at = padded.op, _Indexed(padded.op)
     sizes = tuple(x.shape[dim] if dim in at.passing else size for dim, size in enumerate(op.params["slice_sizes"]))
-    if {*padded.dims()} & {*at.rows} or op.params["mode"] == Mode.PROMISE_IN_BOUNDS and padded.dims(1) and at.indexed:
+    if {*padded.dims()} & {*at.rows} or (op.params["mode"] == Mode.PROMISE_IN_BOUNDS and padded.dims(1) and at.indexed):
         indices = at.among_rows(padded, indices, op.params["mode"] != Mode.FILL_OR_DROP)
     return padded.bind(x, indices, slice_sizes=sizes, unique_indices=False, indices_are_sorted=False)
 

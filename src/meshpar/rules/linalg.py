@@ -14,7 +14,12 @@ _ON_VECTORS = ("lu_pivots_to_permutation", "tridiagonal_solve")
 
 def _batched(op: Op, core: int) -> Rule:
     count = len(op.inputs[0].shape) - core
-    return make_rule(op, leading_dims(op.inputs, count), leading_dims(op.outputs, count), padded=None if op.name == "fft" else on_zeros)
+    return make_rule(
+        op,
+        leading_dims(op.inputs, count),
+        leading_dims(op.outputs, count),
+        padded=None if op.name == "fft" else on_zeros,
+    )
 
 
 @rule(*_ON_MATRICES.split(), *_ON_VECTORS)

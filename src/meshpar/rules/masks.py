@@ -2,13 +2,13 @@
 
 from jax import Array
 
+from meshpar.annotate.trees import on_raw_keys
 from meshpar.graph.evaluate import apply, mask
 from meshpar.graph.ir import MASK, RESIZE, Op
 from meshpar.rules.registry import rule
 from meshpar.rules.rule import Local, Rule, every_dim
 from meshpar.rules.shapes import moving
 from meshpar.spmd.halo import window
-from meshpar.annotate.trees import on_raw_keys
 
 
 @rule(MASK)
@@ -24,7 +24,9 @@ def _mask_locally(local: Local, x: Array, fill: Array) -> list[Array]:
 @rule(RESIZE)
 def _resize(op: Op) -> Rule:
     dims = every_dim(op.inputs[0])
-    return moving(op, [dims], [dims], exchanged=[op.params["dimension"]], local=_resize_locally, limit=op.params["limit"])
+    return moving(
+        op, [dims], [dims], exchanged=[op.params["dimension"]], local=_resize_locally, limit=op.params["limit"]
+    )
 
 
 def _resize_locally(local: Local, x: Array) -> list[Array]:

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from meshpar.graph.ir import Op, Value
-from meshpar.rules.padded import Padded
 from meshpar.rules.contractions import matmul_labels, matmul_rule
+from meshpar.rules.padded import Padded
 from meshpar.rules.registry import rule
 from meshpar.rules.rule import Local, Rule
 

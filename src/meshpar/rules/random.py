@@ -11,8 +11,8 @@ from jax.extend.random import threefry2x32_p
 
 from meshpar.graph.ir import Op, Value
 from meshpar.layout.grid import Shape
-from meshpar.rules.padded import Padded, on_zeros
 from meshpar.rules.elementwise import elementwise
+from meshpar.rules.padded import Padded, on_zeros
 from meshpar.rules.registry import gathered, rule
 from meshpar.rules.rule import Local, Rule, every_dim, leading_dims, make_rule
 

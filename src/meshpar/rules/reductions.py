@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array, lax
 
 from meshpar.graph.ir import Op, Value
-from meshpar.rules.padded import Padded
-from meshpar.spmd.device import identity
 from meshpar.layout.layout import Partial
 from meshpar.rules.elementwise import holds_partial_sums
+from meshpar.rules.padded import Padded
 from meshpar.rules.registry import rule
 from meshpar.rules.rule import Local, Rule, Unsupported, every_dim, make_rule
+from meshpar.spmd.device import identity
 
 _COMBINE: dict[str, Callable[[Array, Array], Array]] = {
     "cumsum": lax.add,
@@ -59,7 +59,9 @@ def _reduction(op: Op, dims: tuple[int, ...], **facts: Any) -> Rule:
 def _reduce(op: Op) -> Rule:
     dims, kind = op.params["axes"], _partial_kind(op)
     if kind:
-        return _reduction(op, dims, reduced=dict.fromkeys(dims, kind), linear=[0], passes=(kind,), padded=_on_identities)
+        return _reduction(
+            op, dims, reduced=dict.fromkeys(dims, kind), linear=[0], passes=(kind,), padded=_on_identities
+        )
     if op.name == "reduce_sum":
         return _reduction(op, dims, replicated=dims)
     return _reduction(op, dims, exchanged=dims, local=_reduce_twice, padded=_on_identities)
@@ -131,7 +133,9 @@ def _top_k(op: Op) -> Rule:
     results = [[None if dim == along else dim for dim in dims]] * 2
     if op.name == "top_k":
         # A negative NaN ranks below minus infinity, so no fill is sure to come last.
-        return make_rule(op, [dims], results, exchanged=[along], unpadded=[along], local=_top_k_locally, padded=Padded.bind)
+        return make_rule(
+            op, [dims], results, exchanged=[along], unpadded=[along], local=_top_k_locally, padded=Padded.bind
+        )
     return make_rule(op, [dims], results, replicated=[along])
 
 

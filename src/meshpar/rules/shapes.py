@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from meshpar.annotate.trees import on_raw_keys
 from meshpar.graph.ir import Op, Value
 from meshpar.rules.padded import Padded
 from meshpar.rules.registry import gathered, rule
 from meshpar.rules.rule import ANY_PARTIAL, Local, Product, Rule, every_dim, make_rule
-from meshpar.annotate.trees import on_raw_keys
 
 
 def moving(op: Op, operands: list[Any], results: list[Any], **facts: Any) -> Rule:
@@ -54,7 +54,9 @@ def _count_rows(padded: Padded) -> list[Value]:
         return _with_padded_shape(padded)
 
     def count() -> Array:
-        return lax.broadcast_in_dim(extent.read(lax.iota("int32", extent.size))[0].astype(dtype), padded.shape(), (dim,))
+        return lax.broadcast_in_dim(
+            extent.read(lax.iota("int32", extent.size))[0].astype(dtype), padded.shape(), (dim,)
+        )
 
     return padded.spell(count)
 

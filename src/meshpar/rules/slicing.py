@@ -164,7 +164,9 @@ def _split_exchanging(local: Local, x: Array) -> list[Array]:
 @rule("concatenate")
 def _concatenate(op: Op) -> Rule:
     parts, whole, moved = _parts_and_whole(op, op.params["dimension"], op.inputs, op.outputs[0])
-    return _cutting(op, parts, whole, moved, positional=moved, local=_join_exchanging if moved else None, padded=join_rows)
+    return _cutting(
+        op, parts, whole, moved, positional=moved, local=_join_exchanging if moved else None, padded=join_rows
+    )
 
 
 @rule(SHIFT)
@@ -173,7 +175,9 @@ def _shift(op: Op) -> Rule:
     for labels, value in zip(operands, op.inputs):
         if labels and _FEW_ROWS * value.shape[dim] <= op.outputs[0].shape[dim]:
             labels[dim] = None
-    return _cutting(op, operands, [every_dim(op.outputs[0])], [dim], positional=[dim], local=_join_exchanging, padded=join_rows)
+    return _cutting(
+        op, operands, [every_dim(op.outputs[0])], [dim], positional=[dim], local=_join_exchanging, padded=join_rows
+    )
 
 
 def _join_exchanging(local: Local, *operands: Array) -> list[Array]:

@@ -6,8 +6,8 @@ from typing import Any
 from jax import Array, lax
 
 from meshpar.graph.ir import Op, Value
-from meshpar.rules.padded import Padded
 from meshpar.layout.layout import Partial
+from meshpar.rules.padded import Padded
 from meshpar.rules.registry import rule
 from meshpar.rules.rule import Local, Rule, Unsupported, every_dim, make_rule
 from meshpar.spmd.device import identity
@@ -39,7 +39,9 @@ def high_padding(
 
 
 def _edges(op: Op, operand: Value, windows: Sequence[int]) -> tuple[tuple[int, int], ...]:
-    sizes = zip(operand.shape, windows, op.params["padding"], *(op.params[name] for name in _SIZES if name in op.params))
+    sizes = zip(
+        operand.shape, windows, op.params["padding"], *(op.params[name] for name in _SIZES if name in op.params)
+    )
     return tuple((edges[0], high_padding(rows, outputs, edges, *window)) for rows, outputs, edges, *window in sizes)
 
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from meshpar.annotate.trees import is_key
+from meshpar.annotate.trees import is_key, on_raw_keys
 from meshpar.graph.ports import OUTSIDE, End, Port
 from meshpar.graph.settings import needs_x64, x64_if
 from meshpar.layout.layout import Partial, with_placements
@@ -25,7 +25,6 @@ from meshpar.pipeline.loop.slots import Slot, Slots, raw_type
 from meshpar.pipeline.schedule.actions import TURN
 from meshpar.program import Buffer, Program, Run
 from meshpar.spmd.device import Device, identity
-from meshpar.annotate.trees import on_raw_keys
 from meshpar.spmd.reshard import put_together, take_apart
 
 RunProgram = Callable[[Program, Sequence[Any], Device, Mapping[Buffer, Total]], list[Any]]

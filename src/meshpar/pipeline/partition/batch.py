@@ -4,15 +4,14 @@ import contextlib
 import math
 from collections.abc import Callable, Sequence
 
-from meshpar.annotate.patterns import Leaf
 from meshpar.annotate.trees import is_key
 from meshpar.errors import ShardingError, refusal
-from meshpar.graph.ir import Block, Value
+from meshpar.graph.ir import RESIZE, Block, Value
+from meshpar.graph.reachable import reachable
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import Split
 from meshpar.pipeline.partition.when import Timing, Timings, UncutTimings, When
 from meshpar.pipeline.per_microbatch import Slices
-from meshpar.planner.constraints import constraint_of
 from meshpar.planner.propagate import Mark, Marks, Origin, propagate
 from meshpar.planner.strategy_graph import Boundary, Node, StrategyGraph
 from meshpar.rules import Rules
@@ -47,7 +46,7 @@ def sort_by_time(block: Block, boundary: Boundary, batch: Sequence[bool], grid: 
                 f"(microbatches x overlap); make n a multiple of {slices}."
             )
     # Cutting each device's own rows moves nothing. `per_microbatch` needs contiguous slices, though.
-    within_devices = {param: _rows_split_over(marks, param, slices) for param in cut}
+    within_devices = {param: _rows_split_over(marks, _padded(graph, param), slices) for param in cut}
     if set(within_devices.values()) != {1}:
         try:
             return _timings(block, graph, marks, within_devices)
@@ -56,6 +55,17 @@ def sort_by_time(block: Block, boundary: Boundary, batch: Sequence[bool], grid: 
                 return _timings(block, graph, marks, dict.fromkeys(cut, 1))
             raise error from None
     return _timings(block, graph, marks, dict.fromkeys(cut, 1))
+
+
+def _padded(graph: StrategyGraph, param: Value) -> Value:
+    """The value that stands for `param` once its rows are padded, if they are."""
+
+    def resized(value: Value) -> list[Value]:
+        readers = (node for node, _ in graph.readers.get(value, ()))
+        return [node.writes[0] for node in readers if node.op and node.op.name in (RESIZE, "reshape")]
+
+    versions = (value for value in reachable([param], resized) if value.unpadded_shape == param.shape)
+    return next((value for value in versions if value.shape[0] > param.shape[0]), param)
 
 
 def _rows_split_over(marks: Marks, param: Value, slices: int) -> int:
@@ -68,8 +78,9 @@ def _timings(block: Block, graph: StrategyGraph, annotated: Marks, outers: dict[
     marks = Marks(annotated.classes, annotated.grid)
     rows = {param: Split(0, outer) for param, outer in outers.items() if param.shape[0] > 1}
     for param, split in rows.items():
-        marks.seed(Origin(None, param, 0), Mark(len(marks.grid.devices), split.outer))
+        marks.seed(Origin(None, _padded(graph, param), 0), Mark(len(marks.grid.devices), split.outer))
     marks.spread()
+    in_place = {param: split for param, split in rows.items() if _padded(graph, param) is param}
 
     def reads_batch(node: Node) -> bool:
         return any(timings.of(value).from_batch for value in node.reads)
@@ -77,7 +88,7 @@ def _timings(block: Block, graph: StrategyGraph, annotated: Marks, outers: dict[
     starts: list[Callable[[Node], bool]] = [lambda node: node.rule.heavy, reads_batch]
     for starts_loop in starts:  # A step with no matmul loops over all that reads the batch.
         timings = (Timings if rows else UncutTimings)(graph, marks, starts_loop)
-        timings.values.update((param, Timing(When.BEFORE, rows.get(param), True)) for param in outers)
+        timings.values.update((param, Timing(When.BEFORE, in_place.get(param), True)) for param in outers)
         timings.analyse(block)
         timings.check(block)
         if When.LOOP in timings.ops.values():

@@ -1,5 +1,6 @@
 """Finds where the forward pass is cut into stages: where the user said, in one way or another, or else evenly."""
 
+import itertools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -57,14 +58,17 @@ class Cutter:
         cuts = {}
         for n, scan in enumerate(stacks):
             length, pieces = scan.params["length"], self._count // len(stacks)
-            if length % pieces:
-                raise ShardingError(
-                    f"{scan} runs {length} layers, which {pieces} stages do not divide; use "
-                    f"{-(-length // pieces) * pieces} layers, or fewer virtual_stages."
-                )
+            if length < pieces:  # Some stages must find their work outside the stack.
+                return {}
             stages, reverse = tuple(range(n * pieces, (n + 1) * pieces)), scan.params["reverse"]
-            bounds = tuple(range(0, length + 1, length // pieces))
-            cuts[scan] = Cut(bounds, stages[:: -1 if reverse else 1], not reverse)
+            # The last stage has the loss to compute and the first the embedding, so they are the last to get more.
+            layers = [
+                length // pieces + ((i - 1) % (pieces - 1 or 1) < length % pieces and i < pieces - 1)
+                for i in range(pieces)
+            ]
+            order = slice(None, None, -1 if reverse else 1)
+            bounds = tuple(itertools.accumulate(layers[order], initial=0))
+            cuts[scan] = Cut(bounds, stages[order], not reverse and not length % pieces)
         return cuts
 
     def _check_numbers(self, given: dict[int, Op], complete: bool) -> None:
