@@ -48,7 +48,7 @@ class Extent(NamedTuple):
         return len(self.digits) > 1
 
     def factored(self, counts: Sequence[int]) -> list[Extent] | None:
-        """The inverse of `product`, for factors with these numbers of rows; or None if the padding does not allow it."""
+        """The inverse of `product`, for factors with these numbers of rows, if the padding allows it."""
         left, factors = list(self.digits), list[Extent]()
         for count in reversed(counts[1:]):
             taken: list[Extent] = []
@@ -85,3 +85,7 @@ class Extent(NamedTuple):
 
 Extents = tuple[Extent, ...]
 """A tensor has one for each dimension."""
+
+
+def has_padding(extents: Extents) -> bool:
+    return any(extent.is_padded for extent in extents)

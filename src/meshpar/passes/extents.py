@@ -11,7 +11,7 @@ from meshpar.planner.propagate import Marks
 from meshpar.planner.strategy_graph import Node, StrategyGraph
 
 _LEAST_KEPT = 0.75
-"""A dimension with this share of a larger one of its class is padded to that, so that a slice between them moves nothing."""
+"""A dimension with this share of a larger one in its class is padded to that, so that a slice moves nothing."""
 _MOST_GROWTH = 2
 """What no annotation names is left whole if padding would multiply its size by this much."""
 

@@ -59,8 +59,9 @@ def constraint_of(annotation: Annotation, value: Value, grid: Grid) -> Constrain
     splits, uneven = list[tuple[int, Split]](), list[tuple[int, Split]]()
     for dim, size in enumerate(value.shape):
         outer, dividing = 1, spec.dividing(dim, size)
-        for name, axis in ((name, axis) for name in spec.names(dim) if size for axis in grid.within(spans[name])):
-            (splits if name in dividing else uneven).append((axis, Split(dim, outer)))
-            outer *= grid.sizes[axis]
+        for name in spec.names(dim) if size else ():
+            for axis in grid.within(spans[name]):
+                (splits if name in dividing else uneven).append((axis, Split(dim, outer)))
+                outer *= grid.sizes[axis]
     open_dims = frozenset(dim for dim, entry in enumerate(spec.entries) if entry is ANY)
     return Constraint(tuple(splits), open_dims, annotation.role in (Role.COTANGENT, Role.RESULT), tuple(uneven))

@@ -25,7 +25,7 @@ def _mask_locally(local: Local, x: Array, fill: Array) -> list[Array]:
 def _resize(op: Op) -> Rule:
     dims = every_dim(op.inputs[0])
     return moving(
-        op, [dims], [dims], exchanged=[op.params["dimension"]], local=_resize_locally, limit=op.params["limit"]
+        op, [dims], [dims], exchanged=[op.params["dimension"]], local=_resize_locally, limit=op.params.get("limit")
     )
 
 

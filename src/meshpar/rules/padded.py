@@ -66,7 +66,7 @@ class Padded:
         return self.masks[key]
 
     def joined(self, dim: int, pieces: Sequence[tuple[Value, int, int]], size: int) -> Value:
-        """Runs of rows, each a (source, start, length), and then padding up to `size`. A scalar source fills its run."""
+        """Runs of rows, each a (source, start, length), then padding up to `size`. A scalar fills its run."""
         if is_key(pieces[0][0].dtype):
             raise Unsupported
         first, rows = next((x for x, _, _ in pieces if x.shape), None), sum(length for *_, length in pieces)

@@ -46,6 +46,7 @@ def _case(start: int, length: int, size: int, spaced: bool) -> str:
 
 def _cutting(op: Op, operands: list[Any], results: list[Any], moved: Sequence[int], **facts: Any) -> Rule:
     facts["replicated" if is_key(op.outputs[0].dtype) else "exchanged"] = moved
+    facts.setdefault("positional", moved)
     return moving(op, operands, results, by_rows=True, **facts)
 
 
@@ -145,7 +146,7 @@ def _parts_and_whole(op: Op, dim: int, parts: Sequence[Any], whole: Any) -> tupl
 def _split(op: Op) -> Rule:
     parts, whole, moved = _parts_and_whole(op, op.params["axis"], op.outputs, op.inputs[0])
     local = _split_exchanging if moved else _split_locally
-    return _cutting(op, whole, parts, moved, positional=moved, local=local, padded=split_rows)
+    return _cutting(op, whole, parts, moved, local=local, padded=split_rows)
 
 
 def _split_locally(local: Local, x: Array) -> list[Array]:
@@ -164,9 +165,7 @@ def _split_exchanging(local: Local, x: Array) -> list[Array]:
 @rule("concatenate")
 def _concatenate(op: Op) -> Rule:
     parts, whole, moved = _parts_and_whole(op, op.params["dimension"], op.inputs, op.outputs[0])
-    return _cutting(
-        op, parts, whole, moved, positional=moved, local=_join_exchanging if moved else None, padded=join_rows
-    )
+    return _cutting(op, parts, whole, moved, local=_join_exchanging if moved else None, padded=join_rows)
 
 
 @rule(SHIFT)
@@ -175,9 +174,7 @@ def _shift(op: Op) -> Rule:
     for labels, value in zip(operands, op.inputs):
         if labels and _FEW_ROWS * value.shape[dim] <= op.outputs[0].shape[dim]:
             labels[dim] = None
-    return _cutting(
-        op, operands, [every_dim(op.outputs[0])], [dim], positional=[dim], local=_join_exchanging, padded=join_rows
-    )
+    return _cutting(op, operands, [every_dim(op.outputs[0])], [dim], local=_join_exchanging, padded=join_rows)
 
 
 def _join_exchanging(local: Local, *operands: Array) -> list[Array]:

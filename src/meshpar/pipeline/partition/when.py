@@ -193,13 +193,14 @@ class Timings:
             if node is None or not node.rule.heavy or self.ops[op] == When.LOOP:
                 continue
             on_batch, cause = any(self.of(value).from_batch for value in op.inputs), self.of(op.outputs[0]).cause or op
+            named = cause.params.get("reader", cause)  # Padding is cropped for an op of the user's.
             is_late = self.ops[op] == When.AFTER and (on_batch or bool(self._marked(node)))
             if (is_late or on_batch) and (obstacle := self._obstacle(cause)):
-                raise ShardingError(f"{cause} cannot run a microbatch at a time: {obstacle}.")
+                raise ShardingError(f"{named} cannot run a microbatch at a time: {obstacle}.")
             if is_late:
                 needed = "" if cause is op else f", and {op} needs its result for each of them"
                 raise ShardingError(
-                    f"{cause} combines the examples of the batch{needed}, so microbatches would give another answer. "
+                    f"{named} combines the examples of the batch{needed}, so microbatches would give another answer. "
                     f"If each microbatch may stand alone, as batch norm usually does, wrap the loss in "
                     f"mp.per_microbatch(loss_fn, {self._slices}); otherwise remove the pipeline."
                 )
