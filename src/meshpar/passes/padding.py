@@ -22,6 +22,7 @@ from meshpar.graph.spelling import spelled_anew
 from meshpar.layout.extent import Extent, Extents, has_padding
 from meshpar.layout.grid import Grid
 from meshpar.passes.extents import Preferred
+from meshpar.passes.masks import share_masks
 from meshpar.passes.op_extents import OpExtents, unpadded
 from meshpar.planner.propagate import propagate
 from meshpar.planner.strategy_graph import Boundary, Node, StrategyGraph
@@ -46,6 +47,8 @@ class _Versions:
         self._born: dict[Value, tuple[Value, Extents]] = {}
         self._resized: dict[Hashable, Value] = {}
         self._masks: dict[Hashable, Value] = {}
+        self._aliased: set[Value] = set()
+        """These stand for several values that differ in their number of rows, as `x` does for `x[:-1]`."""
 
     def rewrite(self, block: Block, params: Sequence[Extents], results: Sequence[Extents], site: Site | None) -> None:
         block.params = list(map(self._define, block.params, params))
@@ -56,6 +59,7 @@ class _Versions:
             for x, extents in zip(block.results, results)
         ]
         block.ops = self._ops
+        share_masks(block, self._aliased)
 
     def _define(self, value: Value, extents: Extents) -> Value:
         if has_padding(extents):
@@ -75,8 +79,10 @@ class _Versions:
                 padded = Padded(op, node.rule, extents[:count], extents[count:], self._ops, self._masks)
                 results = (node.rule.padded or Padded.bind)(padded, *operands)
                 for value, result, own in zip(op.outputs, results, padded.results, strict=True):
-                    if result not in operands:
+                    if not result.extents and result not in operands:
                         result.extents = own
+                    elif result.extents != own:
+                        self._aliased.add(result)
                     self._born[value] = result, own
                 return
 
