@@ -6,6 +6,7 @@ a context for each layer, such as a stage, and `check` hands further options to 
 """
 
 import contextlib
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from hypothesis import strategies as st
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
+from poison import poisoned_padding
 
 import meshpar as mp
 from helpers import assert_close, normal, plain
@@ -27,6 +29,7 @@ from kernels import fused_norm, fused_softmax
 
 SETTINGS = settings(deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 MESHES = [(8,), (2, 2), (4, 2), (2, 4), (2, 2, 2), (3, 2), (4,), (2, 3), (6,), (1, 4), (2,)]
+ODD_SIZES = (5, 6, 7, 9, 10, 13, 15)
 
 
 class Given(NamedTuple):
@@ -53,13 +56,18 @@ def _edges(dim, *edges):
     return [edges if d == dim else (0,) * len(edges) for d in range(3)]
 
 
+def _parts(size):
+    """The least number of equal parts."""
+    return next(count for count in range(2, size + 1) if size % count == 0)
+
+
 def _attention(x, g):
-    q, k, v = (part.reshape(*x.shape[:2], 2, -1) for part in jnp.split(x @ jnp.tile(g.w, 3), 3, -1))
+    q, k, v = (part.reshape(*x.shape[:2], _parts(x.shape[2]), -1) for part in jnp.split(x @ jnp.tile(g.w, 3), 3, -1))
     return jax.nn.dot_product_attention(q, k, v * 2, is_causal=g.n % 2 == 0).reshape(x.shape)
 
 
 def _convolution(x, g):
-    groups, numbers = (1, 2, x.shape[2])[g.n % 3], ("NWC", "WIO", "NWC")
+    groups, numbers = (1, _parts(x.shape[2]), x.shape[2])[g.n % 3], ("NWC", "WIO", "NWC")
     kernel = jnp.stack([g.w, g.w.T, -g.w][: 2 + g.n % 2])[:, : x.shape[2] // groups]
     return lax.conv_general_dilated(x, kernel, (1,), "SAME", None, (1 + g.dim,), numbers, groups)
 
@@ -67,14 +75,33 @@ def _convolution(x, g):
 def _down_and_up(x, g):
     kernel = jnp.stack([g.w, g.w.T, g.w])
     small = lax.conv_general_dilated(x, kernel, (2,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))
-    return lax.conv_transpose(small, kernel, (2,), "SAME") / 2
+    return lax.conv_transpose(small, kernel, (2,), "SAME")[:, : x.shape[1]] / 2
 
 
 def _pool(x, g):
     taps, stride = ([size if d == g.dim else 1 for d in range(3)] for size in (2 + g.n % 3, 1 + g.n % 2))
     distinct = _distinct(x, g)
     pooled = lax.reduce_window(distinct, -np.inf, lax.max, taps, stride, "SAME")
-    return jnp.repeat(pooled + lax.reduce_window(x, 0.0, lax.add, taps, stride, "SAME"), stride[g.dim], g.dim) / 3
+    pooled += lax.reduce_window(x, 0.0, lax.add, taps, stride, "SAME")
+    return _along(jnp.repeat(pooled, stride[g.dim], g.dim), g.dim, 0, x.shape[g.dim]) / 3
+
+
+def _strides(x, g):
+    rows = _along(x, g.dim, g.n % 2, None, 2)
+    low = g.n // 2 % 2
+    return lax.pad(rows, 0.0, _edges(g.dim, low, x.shape[g.dim] + 1 - 2 * rows.shape[g.dim] - low, 1))
+
+
+def _halves(x, g):
+    parts = jnp.array_split(x, _parts(x.shape[g.dim]) if x.shape[g.dim] % 3 == 0 and g.n % 2 else 2, g.dim)
+    return jnp.concatenate([part * (i - 0.5) for i, part in enumerate(parts)], g.dim)
+
+
+def _linear_recurrence(x, g):
+    def combine(a, b):
+        return a[0] * b[0], a[1] * b[0] + b[1]
+
+    return lax.associative_scan(combine, (jnp.cos(x) / 2, x), reverse=g.n % 2 == 1, axis=g.dim)[1]
 
 
 def _ranks(x, g):
@@ -113,7 +140,7 @@ def _scaled_halves(x, g):
     """A float16 sum whose terms cancel. They are whole numbers, so no order of adding them rounds."""
     size = x.shape[g.dim]
     terms = g.split_late((_ranks(x, g) % 2 + 100).astype(np.float16))
-    signs = np.repeat(np.float16([1, -1]), size // 2)
+    signs = np.repeat(np.float16([1, 0, -1]), [size // 2, size % 2, size // 2])
     total = jnp.tensordot(terms, signs, (g.dim, 0))
     scaled = total * 1024 if g.n % 2 else total / 2**-10
     return x + jnp.expand_dims(scaled.astype(x.dtype).mean(-1, keepdims=True), g.dim) / 1024
@@ -148,8 +175,8 @@ def _trimmed(x, g):
 
 
 def _fused_attention(x, g):
-    q, k, v = (jnp.sin(x @ w).reshape(*x.shape[:2], 2, -1) for w in (g.w, g.w.T, -g.w))
-    k, v = (y[:, :, : 1 + g.n % 2] for y in (k, v))
+    q, k, v = (jnp.sin(x @ w).reshape(*x.shape[:2], _parts(x.shape[2]), -1) for w in (g.w, g.w.T, -g.w))
+    k, v = (y[:, :, : None if g.n % 2 else 1] for y in (k, v))
     options = {"segment_ids": g.ids // 3 if g.dim == 1 else None, "local_window_size": 2 if g.n > 3 else None}
     return 2 * mp.attention(q, k, v, is_causal=g.n % 3 == 0, **options).reshape(x.shape)
 
@@ -204,8 +231,9 @@ LAYERS = {
     "shift in": lambda x, g: jnp.concatenate([jnp.cos(_along(x, g.dim, 0, 1)), _along(x, g.dim, 0, -1)], g.dim),
     "trimmed": _trimmed,
     "reverse": lambda x, g: x + jnp.flip(x, g.dim) / 2,
-    "strides": lambda x, g: lax.pad(_along(x, g.dim, g.n % 2, None, 2), 0.0, _edges(g.dim, 0, 1, 1)),
-    "halves": lambda x, g: jnp.concatenate([part * (i - 0.5) for i, part in enumerate(jnp.split(x, 2, g.dim))], g.dim),
+    "strides": _strides,
+    "halves": _halves,
+    "linear recurrence": _linear_recurrence,
     "one row": lambda x, g: x + _along(x, g.dim, g.n % 4, g.n % 4 + 1),
     "reshape": lambda x, g: x.swapaxes(g.dim, 2).reshape(x.shape),
     "stack": lambda x, g: jnp.stack([x, x * x / 4], g.n % 4).sum(g.n % 4),
@@ -320,40 +348,42 @@ def check(program, function=None, **options):
     step = mp.jit(
         function, mp.ProcessMesh.grid(**program.mesh), specs=program.specs, hardware=program.hardware, **options
     )
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), poisoned_padding():
         warnings.filterwarnings("ignore", module="random_programs")  # random annotations are often wasteful
         assert_close(step(*args), plain(function, *args), 1e-3)
 
 
-def _spec(rng, shape, mesh):
+def _spec(rng, shape, mesh, odd=False):
     entries = [()] * len(shape)
     for axis in rng.sample(list(mesh), len(mesh)):
         dim = rng.randrange(len(shape) + 1)
-        if dim < len(shape) and shape[dim] % math.prod(mesh[a] for a in (*entries[dim], axis)) == 0:
+        if dim < len(shape) and (odd or shape[dim] % math.prod(mesh[a] for a in (*entries[dim], axis)) == 0):
             entries[dim] += (axis,)
     return [entry or rng.choice([None, None, mp.ANY]) for entry in entries]
 
 
-def _layer(rng, shape, mesh, coupling, depth=2):
+def _layer(rng, shape, spec, coupling, depth=2):
     name = rng.choice(list(CONTROL if depth and rng.random() < 0.2 else LAYERS))
     return Layer(
         name,
         rng.randrange(0 if coupling else 1, 3),
         rng.randrange(7),
-        _layer(rng, shape, mesh, coupling, depth - 1) if name in CONTROL else None,
-        _spec(rng, shape, mesh) if rng.random() < 0.3 else None,
-        _spec(rng, shape[2:] * 2, mesh) if rng.random() < 0.1 else None,
-        _spec(rng, shape, mesh) if name in ("write a row", "scaled halves") else None,
+        _layer(rng, shape, spec, coupling, depth - 1) if name in CONTROL else None,
+        spec(shape) if rng.random() < 0.3 else None,
+        spec(shape[2:] * 2) if rng.random() < 0.1 else None,
+        spec(shape) if name in ("write a row", "scaled halves") else None,
     )
 
 
-def random_program(rng, coupling=True, meshes=MESHES):
+def random_program(rng, coupling=True, meshes=MESHES, odd=False):
+    """With `odd`, sizes and specs are drawn with no regard to each other."""
     mesh = dict(zip("abc", rng.choice(meshes)))
     sizes = (6, 12, 12, 24) if math.prod(mesh.values()) % 3 == 0 else (4, 8, 8, 12, 16)
-    shape = tuple(rng.choice(sizes) for _ in range(3))
-    layers = tuple(_layer(rng, shape, mesh, coupling) for _ in range(rng.randint(1, 4)))
+    shape = tuple(rng.choice(ODD_SIZES if odd and rng.random() < 0.7 else sizes) for _ in range(3))
+    spec = functools.partial(_spec, rng, mesh=mesh, odd=odd)
+    layers = tuple(_layer(rng, shape, spec, coupling) for _ in range(rng.randint(1, 4)))
     shapes = {"batch/x": shape, "batch/ids": shape[:2], **{f"weights/{i}": shape[2:] * 2 for i in range(len(layers))}}
-    specs = {path: _spec(rng, s, mesh) for path, s in shapes.items() if path == "batch/x" or rng.random() < 0.5}
+    specs = {path: spec(s) for path, s in shapes.items() if path == "batch/x" or rng.random() < 0.5}
     for path in ("weights", "moments"):
         if rng.random() < 0.25:
             specs[path] = mp.Spread(
@@ -372,15 +402,16 @@ def _hardware(rng):
     return mp.Hardware(rng.choice(["h100", "v5e"]), memory=memory, domain=rng.choice([1, 2, 2, 3, 4, 4, 8]), **speeds)
 
 
-def random_pipeline(rng):
+def random_pipeline(rng, odd=False):
     """A program with a matmul in every stage, its function, and a pipeline for it."""
     ranks, virtual, microbatches = rng.choice([1, 2, 2, 4]), rng.choice([1, 1, 2]), rng.choice([1, 2, 3, 4])
-    program = random_program(rng, False, [m for m in [*MESHES, (1,)] if math.prod(m) * ranks <= 8])
+    program = random_program(rng, False, [m for m in [*MESHES, (1,)] if math.prod(m) * ranks <= 8], odd)
     stages, overlap = ranks * virtual, rng.choice([1, 1, 2])
     layers = list(program.layers)
     for _ in range(stages):
         layers.insert(rng.randint(0, len(layers)), Layer("matmul", 1, 1))
     rows = math.lcm(program.shape[0], math.prod(program.mesh.values()) * microbatches * overlap)
+    rows = program.shape[0] if odd else rows
     mesh = list(program.mesh.items())
     mesh.insert(rng.randint(0, len(mesh)), ("pp", ranks))
     program = replace(program, mesh=dict(mesh), shape=(rows, *program.shape[1:]), layers=tuple(layers))
@@ -391,8 +422,8 @@ def random_pipeline(rng):
     return program, rng.choice([labelled, program.function()]), pipeline
 
 
-def pipelines():
-    return st.randoms(use_true_random=True).map(random_pipeline)
+def pipelines(**options):
+    return st.randoms(use_true_random=True).map(lambda rng: random_pipeline(rng, **options))
 
 
 def programs(**options):

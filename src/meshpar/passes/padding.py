@@ -22,7 +22,7 @@ from meshpar.graph.spelling import spelled_anew
 from meshpar.layout.extent import Extent, Extents, has_padding
 from meshpar.layout.grid import Grid
 from meshpar.passes.extents import Preferred
-from meshpar.passes.masks import share_masks
+from meshpar.passes.masks import Masks
 from meshpar.passes.op_extents import OpExtents, unpadded
 from meshpar.planner.propagate import propagate
 from meshpar.planner.strategy_graph import Boundary, Node, StrategyGraph
@@ -35,15 +35,17 @@ def pad(block: Block, boundary: Boundary, batch: Sequence[Value], grid: Grid, ru
     graph = StrategyGraph(block, boundary, rules)
     if preferred := Preferred(graph, propagate(graph, grid), batch):
         step = OpExtents(graph, preferred, block)
-        _Versions(step).rewrite(block, [unpadded(x) for x in block.params], [unpadded(x) for x in block.results], None)
+        _Versions(step, rules).rewrite(
+            block, [unpadded(x) for x in block.params], [unpadded(x) for x in block.results], None
+        )
         prune(block)
 
 
 class _Versions:
     """Rewrites one block. A value may have several versions, at different extents."""
 
-    def __init__(self, step: OpExtents) -> None:
-        self._step, self._ops = step, list[Op]()
+    def __init__(self, step: OpExtents, rules: Rules) -> None:
+        self._step, self._rules, self._ops = step, rules, list[Op]()
         self._born: dict[Value, tuple[Value, Extents]] = {}
         self._resized: dict[Hashable, Value] = {}
         self._masks: dict[Hashable, Value] = {}
@@ -59,7 +61,7 @@ class _Versions:
             for x, extents in zip(block.results, results)
         ]
         block.ops = self._ops
-        share_masks(block, self._aliased)
+        Masks(self._rules, self._aliased).simplify(block)
 
     def _define(self, value: Value, extents: Extents) -> Value:
         if has_padding(extents):
@@ -98,7 +100,7 @@ class _Versions:
         op.inputs = [self._version(x, reads[OUTSIDE, i], op.site, readers[OUTSIDE, i]) for i, x in enumerate(op.inputs)]
         for r, region in enumerate(op.regions):
             params, results = [writes[r, i] for i in range(len(region.params))], range(len(region.results))
-            _Versions(self._step).rewrite(region, params, [reads[r, i] for i in results], op.site)
+            _Versions(self._step, self._rules).rewrite(region, params, [reads[r, i] for i in results], op.site)
         op.outputs = [self._define(value, writes[OUTSIDE, i]) for i, value in enumerate(op.outputs)]
         for value in op.outputs:
             value.producer = op
