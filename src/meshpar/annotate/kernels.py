@@ -90,6 +90,16 @@ class Kernel:
 
     def __init__(self, source: Source, operands: Sequence[Factors], results: Sequence[Factors]) -> None:
         self.source, self.operands, self.results = source, list(operands), list(results)
+        compound = {factor.name for tensor in (*operands, *results) for dim in tensor if dim[1:] for factor in dim}
+        self.independent = {name for name in names_in(results) if all(name in names_in([one]) for one in results)}
+        """The factors whose rows the user's function takes each alone, and that are whole dimensions."""
+        self.independent -= compound
+        self.known, self.opaque = len(self.operands), range(0)
+        """The operands past the first `known` are tangents or cotangents. The `opaque` ones are residuals."""
+
+    def _derive_from(self, forward: Forward) -> None:
+        self.independent, self.known = forward.independent, len(_known_factors(forward))
+        self.opaque = range(self.known - len(forward.blocks), self.known)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.source.subject}>"
@@ -119,7 +129,8 @@ class Mapped(Kernel):
         super().__init__(inner.source, operands, [(lead, *factors) for factors in inner.results])
         self._inner, self._mapped, self._size = inner, list(mapped), size
         self.is_plain, self.linear, self.saved = inner.is_plain, inner.linear, inner.saved
-        self.derivative = inner.derivative
+        self.derivative, self.known, self.opaque = inner.derivative, inner.known, inner.opaque
+        self.independent = {lead[0].name, *inner.independent}
 
     def run(self, operands: Sequence[Any], shapes: Sequence[Shape], saving: bool) -> list[Any]:
         axes, shapes = [0 if is_mapped else None for is_mapped in self._mapped], [shape[1:] for shape in shapes]
@@ -156,6 +167,7 @@ class Forward(Kernel):
         blocks = [(*named, (Factor(None, block.shape[-1]),)) for block in self.blocks.values()]
         super().__init__(primal.source, primal.operands, primal.results + blocks)
         self.saved = Saved(self, len(self.operands) + count, len(factors) + 1) if blocks else None
+        self.independent = primal.independent
 
     def of_moving(self, operands: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
         """A function from the moving operands to the inexact results and all the results, and those operands."""
@@ -192,6 +204,7 @@ class Tangent(Kernel):
         operands = _known_factors(forward) + [primal.operands[i] for i in forward.moving]
         super().__init__(primal.source, operands, [primal.results[i] for i in forward.inexact])
         self.derivative = forward.moving, False
+        self._derive_from(forward)
 
     def run(self, operands: Sequence[Any], shapes: Sequence[Shape], saving: bool) -> list[Any]:
         fn, moving = self._forward.of_moving(operands[: len(self._forward.operands)])
@@ -212,6 +225,7 @@ class Backward(Kernel):
         super().__init__(primal.source, operands, [primal.operands[i] for i in forward.moving])
         self.saved = forward.saved and forward.saved._replace(position=len(primal.operands) + len(forward.kept))
         self.derivative = forward.moving, True
+        self._derive_from(forward)
 
     def run(self, operands: Sequence[Any], shapes: Sequence[Shape], saving: bool) -> list[Any]:
         forward, rest = self._forward, iter(operands)

@@ -16,7 +16,7 @@ def unpadded(value: Value) -> Extents:
 
 
 def _holds_rows(value: Value) -> bool:
-    return bool(value.nbytes) and (isinstance(value.dtype, np.dtype) or is_key(value.dtype))
+    return is_key(value.dtype) or (isinstance(value.dtype, np.dtype) and value.dtype.itemsize > 0)
 
 
 def _part(node: Node, factor: int) -> Rows:

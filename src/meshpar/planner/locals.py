@@ -26,14 +26,15 @@ def check(ops: Iterable[Local]) -> None:
 
 
 def _without_unreadable_residuals(found: Mapping[Node, Local]) -> dict[Node, Local]:
-    """The passes of each kernel that are not all split alike, told to save no residuals for each other."""
+    """The passes of each kernel that are not all split and padded alike, told to save no residuals for each other."""
     passes: dict[Hashable, dict[Node, Hashable]] = {}
     for node, local in found.items():
         if saved := getattr(local.op.params.get("kernel"), "saved", None):
             layout = (*local.operands, *local.results)[saved.position]
-            added = len((*node.reads, *node.writes)[saved.position].shape) - saved.rank
+            shape = (*node.reads, *node.writes)[saved.position].shape
+            added = len(shape) - saved.rank
             own = tuple((axis, split.dim - added, split.outer) for split, axis in splits(layout) if split.dim >= added)
-            passes.setdefault(saved.forward, {})[node] = own
+            passes.setdefault(saved.forward, {})[node] = own, shape[added:]
     unlike = [node for layouts in passes.values() if len(set(layouts.values())) > 1 for node in layouts]
     return {node: replace(found[node], op=found[node].op.with_params(saving=False)) for node in unlike}
 

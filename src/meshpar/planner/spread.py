@@ -79,6 +79,7 @@ class Spreading:
             return
         spreads = node.leaf.spreads if node.leaf else []
         reserved = {axis for spread in spreads for name in spread.axes for axis in self._grid.named(name)}
+        reserved |= {*axes, *(axis for axis, _ in constraint.uneven)}
         ranked = sorted(self._candidates(value, constraint, axes, reserved))
         if ranked:
             _, split, major = ranked[0]

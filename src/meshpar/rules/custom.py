@@ -14,13 +14,15 @@ from meshpar.annotate.notation import Factors, factors_of, names_in, parse
 from meshpar.errors import ShardingError
 from meshpar.graph.dce import prune
 from meshpar.graph.importer import import_jaxpr
-from meshpar.graph.ir import Block, Op
+from meshpar.graph.ir import Block, Op, Value
 from meshpar.graph.manual import axis_names
 from meshpar.layout.grid import Shape
 from meshpar.rules.elementwise import holds_partial_sums
 from meshpar.rules.gathered import UNREADABLE, reason
+from meshpar.rules.padded import Padded, on_zeros
+from meshpar.rules.padded_kernels import call_on_rows
 from meshpar.rules.registry import Rules, gathered, is_known, rule
-from meshpar.rules.rule import Flops, Local, Product, Rule, make_rule
+from meshpar.rules.rule import Flops, Local, Product, Rule, Unsupported, make_rule
 from meshpar.rules.work import block_flops, pallas_flops
 from meshpar.source import caller
 
@@ -50,7 +52,23 @@ def _register(primitive: Primitive | str, text: str | Callable[..., str], subjec
         own = text(*operands, **op.params) if callable(text) else text
         left, right = factors_of(own, operands, results, f"{op} ({subject})")
         flops = _matmul_flops(left, right)
-        return _from_factors(op, left, right, local=_bind_unchanged, flops=flops, heavy=flops is not None)
+        facts = {"local": _bind_unchanged, "padded": _bind_to_zeros, "unpadded": _summed(left, right)}
+        return _from_factors(op, left, right, flops=flops, heavy=flops is not None, **facts)
+
+
+def _bind_to_zeros(padded: Padded, *operands: Value) -> list[Value]:
+    results = on_zeros(padded, *operands)
+    local = Local.unsplit(op := padded.ops.pop(), padded.rule)  # An op with an effect must not stay if it fails.
+    try:
+        made = jax.eval_shape(
+            functools.partial(_bind_unchanged, local), *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
+        )
+    except Exception as error:  # It holds its sizes, and so runs at those.
+        raise Unsupported from error
+    if [x.shape for x in made] != local.result_shapes:
+        raise Unsupported
+    padded.ops.append(op)
+    return results
 
 
 def _bind_unchanged(local: Local, *operands: Any) -> Sequence[Any]:
@@ -108,6 +126,8 @@ def _kernel(op: Op) -> Rule:
         flops = _matmul_flops(kernel.operands, kernel.results)
     communicates = any(axis_names(inner.params) for inner in unsplit.walk())
     facts = {"body": body, "flops": flops, "heavy": flops is not None, "communicates": communicates}
+    names = names_in([*kernel.operands, *kernel.results]).keys()
+    facts |= {"padded": call_on_rows, "unpadded": names - kernel.independent}
     return _from_factors(op, kernel.operands, kernel.results, **facts)
 
 
