@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from meshpar.cost.network import Network
-from meshpar.cost.roofline import Roofline, touched_bytes
+from meshpar.cost.roofline import Roofline, is_sparse, touched_bytes
 from meshpar.cost.work import global_flops
-from meshpar.graph.effort import is_trivial
+from meshpar.graph.effort import Effort, effort, is_trivial
 from meshpar.graph.ir import WHILE, Op, Value
 from meshpar.graph.ports import total_work, turns
 from meshpar.hardware.hardware import Hardware
@@ -23,6 +23,8 @@ LAUNCH = 1024.0
 """Starting a collective is worth sending this many bytes."""
 LOCAL_BYTE = 0.002
 """A byte written on the device is worth this share of one that is sent."""
+FLOP, TOUCHED_BYTE = 0.01, 0.25
+"""Where an axis could move to share an op out, each FLOP, or each byte read or written, is worth sending this much."""
 FUSED_SHARE = 0.25
 """Most light ops share a kernel, so each is charged this share of the traffic that it would have alone."""
 VIEW_SHARE = 0.01
@@ -39,9 +41,15 @@ class Prices:
         self.dearest_byte = 1.0
         """No byte costs more than this to send."""
 
-    def of_op(self, local: Local | None, operands: Sequence[float], results: Sequence[float]) -> float:
-        """The sizes are a device's, in bytes. What only hands values on has no `local`."""
-        return LOCAL_BYTE * sum(results or operands)
+    def of_op(self, local: Local | None, operands: Sequence[float], results: Sequence[float], may_repeat: bool) -> float:
+        """The sizes are a device's, in bytes. What only hands values on has no `local`.
+
+        By bytes alone, a long loop would gather its operands once and then run whole on every device. So the work of an
+        op that `may_repeat` has a price.
+        """
+        if local is None or not may_repeat or is_trivial(local.op):
+            return LOCAL_BYTE * sum(results or operands)
+        return max(FLOP * local.flops, TOUCHED_BYTE * _unfused_bytes(local.op, operands, results))
 
     def of_transfer(self, transfer: Transfer) -> float:
         return transfer.times * (transfer.bytes_sent + LAUNCH)
@@ -78,15 +86,15 @@ class TimePrices(Prices):
         self._ways, self._ways_of = functools.cache(self._find_ways), functools.cache(self._find_ways_of)
         self.dearest_byte = max((self.network.tariff(ALL_GATHER, (axis,)).per_byte for axis in grid.devices), default=0)
 
-    def of_op(self, local: Local | None, operands: Sequence[float], results: Sequence[float]) -> float:
+    def of_op(self, local: Local | None, operands: Sequence[float], results: Sequence[float], may_repeat: bool) -> float:
         if local is None or is_trivial(local.op):
             return VIEW_SHARE * sum(results or operands) * self._roofline.per_byte
-        touched = touched_bytes(local.op, sum(operands), operands, sum(results))
         if local.rule.flops:
+            touched = touched_bytes(local.op, sum(operands), operands, sum(results))
             # A kernel may fail at the shapes of a strategy that is never chosen, so it is not traced to price one.
             flops = Local.unsplit(local.op, local.rule).flops / local.ways if local.rule.body else local.flops
             return self._roofline.seconds(local.op, flops, touched)
-        return FUSED_SHARE * touched * self._roofline.per_byte
+        return _unfused_bytes(local.op, operands, results) * self._roofline.per_byte
 
     def of_transfer(self, transfer: Transfer) -> float:
         return transfer.times * self.network.seconds(transfer.kind, transfer.axes, transfer.bytes_sent)
@@ -118,6 +126,23 @@ class TimePrices(Prices):
         sending = [(hop.sent, self.network.tariff(hop.kind, hop.axes)) for hop in hops if hop.sent]
         latency = sum(tariff.latency for _, tariff in sending)
         return Way(latency, copy + sum(sent * tariff.per_byte for sent, tariff in sending), hops)
+
+
+def _unfused_bytes(op: Op, operands: Sequence[float], results: Sequence[float]) -> float:
+    share = 1 if effort(op) is Effort.UNFUSED and not is_sparse(op) else FUSED_SHARE
+    return share * touched_bytes(op, sum(operands), operands, sum(results))
+
+
+def rough_price(hardware: Hardware | None) -> Callable[[Op, float, float], float]:
+    """Prices an op from its FLOPs and the bytes that it writes, before there are layouts."""
+    roofline = hardware and Roofline(hardware)
+
+    def price(op: Op, flops: float, written: float) -> float:
+        if is_trivial(op):
+            return 0.0
+        return roofline.seconds(op, flops, written, False) if roofline else max(FLOP * flops, TOUCHED_BYTE * written)
+
+    return price
 
 
 def priced_turns(op: Op) -> int:

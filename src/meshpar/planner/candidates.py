@@ -37,6 +37,12 @@ def _fewer(choices: list[list[Choice]]) -> list[list[Choice]]:
     return choices
 
 
+def candidates_for(graph: StrategyGraph, grid: Grid, hardware: Hardware | None) -> "Candidates":
+    """If an axis can move only in pieces, this starts again with the grid cut."""
+    candidates = Candidates(graph, grid, hardware)
+    return Candidates(graph, grid.cut(candidates.marks.cuts), hardware) if candidates.marks.cuts else candidates
+
+
 class Candidates:
     def __init__(self, graph: StrategyGraph, grid: Grid, hardware: Hardware | None) -> None:
         self.graph, self.marks = graph, propagate(graph, grid)
@@ -59,11 +65,12 @@ class Candidates:
         self._manual = {node: self._manual_choices(node, node.manual) for node in ops_first if node.manual}
         self.spreading = Spreading(graph, self.marks, self._constraints)
         self._splits = {node: self._splits_of(node) for node in graph.nodes}
-        self.moved = Moves(graph, self._splits, self.marks, self._constraints).on(hardware) if hardware else {}
+        self.moved = Moves(graph, self._splits, self.marks, self._constraints, hardware).moved
+        self.optional = {n: tuple(a for a in own if self._splits[n][a] == [None]) for n, own in self.moved.items()}
+        """Along these axes a node is repeated, unless they move."""
         for node, moved in self.moved.items():
-            for axis, choice in moved.items():
-                if choice not in self._splits[node][axis]:
-                    self._splits[node][axis].append(choice)
+            for axis, choices in moved.items():
+                self._splits[node][axis] += choices
         self._partials = self._find_partials()
 
     def offered(self, loose: Container[Node] = ()) -> Offered:
@@ -76,7 +83,7 @@ class Candidates:
                 choices[axis].append(reduction)
             pinned = tuple((i, found[writer]) for i, writer in self._in_specs_read_by(node))
             twin = None if node in loose else self._twin_in(choices)
-            found[node] = enumerator.of(node, tuple(map(tuple, choices)), pinned, twin, tuple(self.moved.get(node, ())))
+            found[node] = enumerator.of(node, tuple(map(tuple, choices)), pinned, twin, self.optional.get(node, ()))
         return found
 
     def _twin_in(self, choices: list[list[Choice]]) -> int | None:

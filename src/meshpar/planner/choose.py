@@ -43,4 +43,5 @@ def _following(graph: StrategyGraph, offered: Offered) -> dict[Node, Strategy]:
 
 def _differing_along(axis: int, offered: Strategies, current: tuple[Choice, ...]) -> Strategies:
     rest = current[:axis] + current[axis + 1 :]
-    return Strategies(tuple(one for one in offered.all if one.choices[:axis] + one.choices[axis + 1 :] == rest))
+    nearby = (one for one in offered.all if one.choices[:axis] + one.choices[axis + 1 :] == rest)
+    return Strategies(tuple(nearby), offered.may_repeat)

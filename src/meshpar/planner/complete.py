@@ -5,7 +5,7 @@ from meshpar.cost.prices import Prices, TimePrices
 from meshpar.graph.ir import Block
 from meshpar.hardware.hardware import Hardware
 from meshpar.layout.grid import Grid
-from meshpar.planner.candidates import Candidates
+from meshpar.planner.candidates import Candidates, candidates_for
 from meshpar.planner.choose import choose
 from meshpar.planner.completion import Completion, written_out
 from meshpar.planner.control_dependencies import order_gradients, order_loss
@@ -36,7 +36,7 @@ def complete(
     bounds: Bounds = Bounds(),  # noqa: B008
 ) -> Completion:
     graph = StrategyGraph(block, boundary, rules)
-    candidates, weights = Candidates(graph, grid, hardware), regather_wishes(graph)
+    candidates, weights = candidates_for(graph, grid, hardware), regather_wishes(graph)
     if hardware is None:
         completion = _least_sent(block, candidates, weights, bounds)
     else:

@@ -46,13 +46,14 @@ def _holds_written(node: Node) -> bool:
     return node.port is not None and node.port.enters == bool(node.crossing)
 
 
-def _own_price(node: Node, strategy: Strategy, prices: Prices) -> float:
+def _own_price(node: Node, strategy: Strategy, may_repeat: bool, prices: Prices) -> float:
     grid = prices.grid
     operands, results = (
         [value.nbytes / shard_count(layout, grid.sizes) for value, layout in zip(values, layouts)]
         for values, layouts in ((node.reads, strategy.reads), (node.writes, strategy.writes))
     )
-    cost = prices.of_op(local_of(node, strategy, grid) if node.kind is Kind.OP else None, operands, results)
+    local = local_of(node, strategy, grid) if node.kind is Kind.OP else None
+    cost = prices.of_op(local, operands, results, may_repeat)
     cost += sum(map(prices.of_transfer, strategy.transfers))
     if node.port and node.crossing:
         outside = (strategy.reads if node.port.enters else strategy.writes)[0]
@@ -119,9 +120,10 @@ class Costs:
 
     def _own(self, node: Node) -> np.ndarray:
         offered = self.offered[node]
-        key = (offered, node.weight, *(value.nbytes for value in (*node.reads, *node.writes)))
+        key = (offered, node.op and node.op.name, node.weight, *(value.nbytes for value in (*node.reads, *node.writes)))
         if key not in self._arrays:
-            self._arrays[key] = node.weight * np.array([_own_price(node, one, self.prices) for one in offered.all])
+            own = [_own_price(node, one, offered.may_repeat, self.prices) for one in offered.all]
+            self._arrays[key] = node.weight * np.array(own)
         return self._arrays[key]
 
     def _intern(self, layouts: tuple[Layout, ...]) -> Column:

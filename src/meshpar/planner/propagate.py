@@ -110,14 +110,14 @@ class Marks:
             yield part.of, Mark(mark.axis, outer), False
             if usable:
                 return
-        elif usable and may_slide and self._cut(mark.axis, part.size / outer):
+        elif usable and may_slide and self.cut(mark.axis, part.size / outer):
             return
         for later in compound.parts[at + 1 :] if may_slide else ():
             if not later.replicated and later.size % (outer * size) == 0:
                 yield later.of, Mark(mark.axis, outer), True
                 return
 
-    def _cut(self, axis: int, major: float) -> bool:
+    def cut(self, axis: int, major: float) -> bool:
         """Asks for `axis` in two pieces, the first of size `major`, if that can be."""
         grid = self.grid
         if axis in (*grid.mpmd, grid.time) or major <= 1 or major % 1 or grid.sizes[axis] % major:

@@ -11,7 +11,7 @@ from meshpar.errors import ShardingError
 from meshpar.graph.ir import Op
 from meshpar.graph.ports import Crossing, Port
 from meshpar.layout.grid import Axes, Grid
-from meshpar.layout.layout import Choice, Layout, Partial, Split, SplitFactor, is_contiguous, is_valid
+from meshpar.layout.layout import Choice, Layout, Partial, Split, SplitFactor, is_contiguous, is_valid, shard_count
 from meshpar.layout.spec import is_expressible
 from meshpar.layout.traffic import Transfer
 from meshpar.planner.strategy_graph import Kind, Node
@@ -37,6 +37,8 @@ class Strategy(NamedTuple):
 class Strategies:
     all: tuple[Strategy, ...]
     """A node chooses among these."""
+    may_repeat: bool = False
+    """Whether its work is repeated along an axis unless that axis moves."""
 
 
 Offered = dict[Node, Strategies]
@@ -53,18 +55,18 @@ class Enumerator:
         self._known: dict[Hashable, Strategies] = {}
 
     def of(
-        self, node: Node, choices: AxisChoices, pinned: Pinned, twin: int | None = None, moved: Axes = ()
+        self, node: Node, choices: AxisChoices, pinned: Pinned, twin: int | None = None, optional: Axes = ()
     ) -> Strategies:
-        """The `twin` axis takes its choices together with the one before it. A `moved` axis need not split a matmul."""
+        """The `twin` axis takes its choices together with the one before it. An `optional` one need not split a matmul."""
         crossing = node.port and node.crossing and (node.crossing, node.port.enters, node.port.chunks)
-        key: tuple[Hashable, ...] = (node.rule, node.kind, node.in_branch, crossing, choices, pinned, twin, moved)
-        key += tuple(value.dtype for value in node.writes[:1])
+        key: tuple[Hashable, ...] = (node.rule, node.kind, node.in_branch, crossing, choices, pinned, twin, optional)
+        key += (*(value.dtype for value in node.writes[:1]), bool(node.reads))
         if key not in self._known:
-            self._known[key] = Strategies(tuple(self._strategies(node, choices, pinned, twin, moved)))
+            self._known[key] = Strategies(tuple(self._strategies(node, choices, pinned, twin, optional)), bool(optional))
         return self._known[key]
 
     def _strategies(
-        self, node: Node, choices: AxisChoices, pinned: Pinned, twin: int | None, moved: Axes
+        self, node: Node, choices: AxisChoices, pinned: Pinned, twin: int | None, optional: Axes
     ) -> list[Strategy]:
         grid = self._grid
         strategies = list(self._valid(node, choices, twin))
@@ -74,15 +76,22 @@ class Enumerator:
         if not strategies:
             raise ShardingError(f"{node.op} cannot run a microbatch at a time: {node.rule.limit}.")
         if node.kind in (Kind.ARGUMENT, Kind.RESULT):
-            strategies = [o for o in strategies if is_contiguous((o.writes or o.reads)[0], grid.sizes)]
-            strategies = [o for o in strategies if is_expressible((o.writes or o.reads)[0], grid)] or strategies
+            strategies = self._storable(strategies, is_state=bool(node.reads and node.writes))
         for operand, offered in pinned:
             allowed = {strategy.writes[0] for strategy in offered.all}
             strategies = [strategy for strategy in strategies if strategy.reads[operand] in allowed] or strategies
         if node.rule.heavy:  # Otherwise the cheapest small plan replicates everything.
-            ways = [grid.size(a for a, c in enumerate(one.choices) if c and a not in moved) for one in strategies]
+            ways = [grid.size(a for a, c in enumerate(one.choices) if c and a not in optional) for one in strategies]
             strategies = [strategy for strategy, count in zip(strategies, ways) if count == max(ways)]
         return strategies
+
+    def _storable(self, strategies: list[Strategy], is_state: bool) -> list[Strategy]:
+        """A spec on the user's mesh can say these. State may also lie on pieces of an axis, if that splits it further."""
+        grid, layouts = self._grid, {one: (one.writes or one.reads)[0] for one in strategies}
+        shards = {one: shard_count(at, grid.sizes) for one, at in layouts.items() if is_contiguous(at, grid.sizes)}
+        plain = [one for one in shards if is_expressible(layouts[one], grid)]
+        most = max(map(shards.__getitem__, plain), default=0)
+        return [one for one in shards if one in plain or not plain or (is_state and shards[one] > most)]
 
     def _combinations(self, choices: AxisChoices, twin: int | None) -> Iterator[tuple[Choice, ...]]:
         """Their number grows with the kinds of parallelism, and not with the axes that each is spread over."""

@@ -143,7 +143,7 @@ class _Story:
 
     def _moved(self, node: Node) -> list[int]:
         chosen, offered = self._completion.solution.chosen[node], self._completion.candidates.moved.get(node, {})
-        return [axis for axis, choice in offered.items() if chosen.choices[axis] == choice]
+        return [axis for axis, choices in offered.items() if chosen.choices[axis] in choices]
 
     def moves(self) -> Iterator[str]:
         first: dict[str, Node] = {}
