@@ -12,7 +12,7 @@ from meshpar.hardware.hardware import Hardware
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import Choice, Partial, Split, SplitFactor, nests
 from meshpar.planner.constraints import Constraint, constraint_of
-from meshpar.planner.moves import Moves
+from meshpar.planner.moves import find_moves
 from meshpar.planner.propagate import Mark, Origin, propagate
 from meshpar.planner.spread import Spreading
 from meshpar.planner.strategies import Enumerator, Offered
@@ -65,12 +65,7 @@ class Candidates:
         self._manual = {node: self._manual_choices(node, node.manual) for node in ops_first if node.manual}
         self.spreading = Spreading(graph, self.marks, self._constraints)
         self._splits = {node: self._splits_of(node) for node in graph.nodes}
-        self.moved = Moves(graph, self._splits, self.marks, self._constraints, hardware).moved
-        self.optional = {n: tuple(a for a in own if self._splits[n][a] == [None]) for n, own in self.moved.items()}
-        """Along these axes a node is repeated, unless they move."""
-        for node, moved in self.moved.items():
-            for axis, choices in moved.items():
-                self._splits[node][axis] += choices
+        self.moved = find_moves(graph, self._splits, self.marks, self._constraints, hardware)
         self._partials = self._find_partials()
 
     def offered(self, loose: Container[Node] = ()) -> Offered:
@@ -83,7 +78,8 @@ class Candidates:
                 choices[axis].append(reduction)
             pinned = tuple((i, found[writer]) for i, writer in self._in_specs_read_by(node))
             twin = None if node in loose else self._twin_in(choices)
-            found[node] = enumerator.of(node, tuple(map(tuple, choices)), pinned, twin, self.optional.get(node, ()))
+            optional = tuple(a for a, own in self.moved.get(node, {}).items() if self._splits[node][a] == [None, *own])
+            found[node] = enumerator.of(node, tuple(map(tuple, choices)), pinned, twin, optional)
         return found
 
     def _twin_in(self, choices: list[list[Choice]]) -> int | None:

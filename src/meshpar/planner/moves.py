@@ -1,33 +1,33 @@
-"""Lets an axis move to a dimension that no annotation reached, and leaves it to the solver whether that pays.
+"""Offers an axis a dimension that no annotation reached, and leaves it to the solver whether the move pays.
 
-A move starts at a *seed*: an op that the axis cannot split, or a batched matmul that it splits along no batch dimension.
-From there one dimension floods from op to op:
+A move starts at a *seed*: an op that the axis cannot split, or splits only at a price. From there one dimension floods
+from op to op:
 
     q, k = x @ wq, x @ wk       `wq` has no batch, so the flood stops here
     scores = q @ k.mT           a seed, if the axis lies on positions; its operands share the batch and the heads
     softmax(scores)             the flood passes
 
-A matmul that the axis does split takes a move only along its batch, so it keeps the kind of parallelism that was named.
+With no hardware, an op whose operands are all replicated is no seed, since repeating it sends nothing.
 """
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from meshpar.cost.prices import rough_price
 from meshpar.graph.ir import Value
 from meshpar.hardware.hardware import Hardware
-from meshpar.layout.layout import Choice, SplitFactor
+from meshpar.layout.layout import Split, SplitFactor
 from meshpar.planner.constraints import Constraint
+from meshpar.planner.openings import Openings, Splits, shared_factors
 from meshpar.planner.propagate import Marks
 from meshpar.planner.strategy_graph import Kind, Node, StrategyGraph
 from meshpar.rules import Local
 
-Splits = dict[Node, list[list[Choice]]]
-"""Each node has these choices along each axis."""
 Moved = dict[Node, dict[int, list[SplitFactor]]]
 """At a node, each of these axes has more choices."""
-Flood = dict[Node, SplitFactor]
 
 _LEAST_SHARE = 0.01
 """Moves add strategies, so this share of the step's work may stay repeated."""
@@ -39,165 +39,189 @@ class Stake(NamedTuple):
     """What a move could save at a seed."""
 
     gathered: float
-    """These bytes of its operands lie split along the axis, and may have to be gathered."""
+    """These bytes of its operands may lie split along the axis."""
     work: float
 
 
-class Moves:
-    def __init__(
-        self,
-        graph: StrategyGraph,
-        splits: Splits,
-        marks: Marks,
-        constraints: dict[Node, Constraint],
-        hardware: Hardware | None,
-    ) -> None:
-        """An axis that fits on no free dimension, though a piece of it would, asks `marks` for a cut."""
-        self._graph, self._splits, self._marks, self._constraints = graph, splits, marks, constraints
-        self._grid, self._price = marks.grid, rough_price(hardware)
-        self.moved: Moved = {}
-        self._work: dict[Node, float] = {}
-        annotated = {mark.axis for own in marks.on.values() for mark in own}
-        for axis in self._grid.devices:
-            if axis in annotated and axis not in self._grid.mpmd:
-                self._move(axis, dict(self._seeds(axis, shares_all=hardware is not None)))
+class Flood(NamedTuple):
+    choices: dict[Node, SplitFactor]
+    splits: dict[Value, Split]
 
-    def _seeds(self, axis: int, shares_all: bool) -> Iterator[tuple[Node, Stake]]:
-        """With no hardware, what every device has whole anyway is not worth sending to share its work."""
-        states = {_classes(node) for node in self._graph.arguments if node.reads}
-        for node, own in self._splits.items():
-            if self._is_stuck(node, axis):
-                is_seed = shares_all and (node.rule.heavy or not any(map(_classes(node).issubset, states)))
-            elif node.rule.heavy and (shared := _shared(node)):
-                is_seed = False
-                if any(isinstance(choice, SplitFactor) and choice.factor in shared for choice in own[axis]):
-                    continue
-            else:
-                continue
-            if node.kind in (Kind.OP, Kind.PORT) and self._may_move(node, axis):
-                gathered = node.weight * sum(value.nbytes for value in node.reads if self._may_lie_split(value, axis))
-                if gathered or is_seed:
-                    yield node, Stake(gathered, self._rough_work(node))
 
-    def _move(self, axis: int, seeds: dict[Node, Stake]) -> None:
-        if not seeds:
-            return
-        least = _LEAST_SHARE * sum(map(self._rough_work, self._splits))
-        left = sum(stake.work for stake in seeds.values())
-        for seed in sorted(seeds, key=seeds.__getitem__, reverse=True):
-            if seed not in seeds or not (seeds[seed].gathered or left > least):
-                continue
-            floods = [self._flood(seed, choice, axis, seeds[seed].gathered > 0) for choice in self._places(seed, axis)]
-            floods.sort(key=lambda flood: _merit(flood, seeds), reverse=True)
-            if not floods and seeds[seed].work > least and self._is_stuck(seed, axis):
-                self._ask_for_cut(seed, axis)
-            # Which way of sharing out a matmul sends least depends on its neighbours, so the solver gets two.
-            for flood in floods[: _MOST_PLACES if seed.rule.heavy and self._is_stuck(seed, axis) else 1]:
-                for node, choice in flood.items():
-                    places = self.moved.setdefault(node, {}).setdefault(axis, [])
-                    places += [choice] * (choice not in places)
-                    left -= seeds.pop(node).work if node in seeds else 0
+def find_moves(
+    graph: StrategyGraph, splits: Splits, marks: Marks, constraints: dict[Node, Constraint], hardware: Hardware | None
+) -> Moved:
+    """Also adds them to `splits`. An axis that fits nowhere, though its pieces would, asks `marks` for a cut."""
+    grid, price, moved = marks.grid, rough_price(hardware), Moved()
 
-    def _places(self, seed: Node, axis: int) -> Iterator[SplitFactor]:
-        """Below every other axis on a factor; or lower still, where a reshape takes the factor apart."""
-        for factor, first in self._free_factors(seed, axis):
-            compounds = self._marks.classes.below.get(seed.classes[factor], ())
-            for outer in sorted({first, *(math.lcm(first, part.before) for one in compounds for part in one.parts)}):
-                choice = SplitFactor(factor, outer)
-                if seed.rule.can_split(*choice, self._grid.sizes[axis]) and self._admits(seed, choice, axis):
-                    yield choice
-
-    def _free_factors(self, seed: Node, axis: int) -> Iterator[tuple[int, int]]:
-        """Each comes with the first place that no other axis may take."""
-        for factor, number in enumerate(seed.classes):
-            if factor not in seed.rule.exchanged and factor not in seed.rule.replicated:
-                moved = self.moved.get(seed, {}).items()
-                taken = [(other, choice.outer) for other, own in moved for choice in own if choice.factor == factor]
-                taken += self._marks.on.get(number, ())
-                yield factor, math.lcm(*(outer * self._grid.sizes[other] for other, outer in taken if other != axis))
-
-    def _ask_for_cut(self, seed: Node, axis: int) -> None:
-        rooms = (seed.rule.sizes[factor] // first for factor, first in self._free_factors(seed, axis))
-        major = max((math.gcd(room, self._grid.sizes[axis]) for room in rooms if room), default=1)
-        if major < self._grid.sizes[axis] and not any(node.manual for node in self._splits):
-            self._marks.cut(axis, major)
-
-    def _flood(self, seed: Node, choice: SplitFactor, axis: int, is_split: bool) -> Flood:
-        """If the seed's operands are whole anyway, the flood keeps to ports and to ops that the axis would repeat."""
-        graph, size = self._graph, self._grid.sizes[axis]
-        least = max(value.nbytes for value in seed.reads) / size if is_split else math.inf
-        flood, worklist, seen = {seed: choice}, [seed], set[Value]()
-        for node in worklist:
-            for value, dims in node.tensors():
-                if value in seen or value not in graph.writer or not (split := node.rule.split_of(dims, *flood[node])):
-                    continue
-                seen.add(value)
-                writer, result = graph.writer[value]
-                ends = [(reader, reader.rule.operands[i]) for reader, i in graph.readers.get(value, ())]
-                for other, own_dims in (writer, writer.rule.results[result]), *ends:
-                    if other in flood or not self._may_follow(other, axis, value.nbytes >= least, is_split):
-                        continue
-                    if (found := other.rule.factor_at(own_dims, split, size)) and self._admits(other, found, axis):
-                        flood[other] = found
-                        worklist.append(other)
-        return flood
-
-    def _may_follow(self, node: Node, axis: int, is_large: bool, is_split: bool) -> bool:
-        """Of the arguments and results, only large ones move: state, and results that would have to be gathered."""
-        if node.kind in (Kind.ARGUMENT, Kind.RESULT):
-            return is_large and bool(node.reads) and (bool(node.writes) or self._is_stuck(node, axis))
-        return is_split or node.kind is Kind.PORT or self._is_stuck(node, axis)
-
-    def _admits(self, node: Node, choice: SplitFactor, axis: int) -> bool:
-        rule, constraint, moved = node.rule, self._constraints.get(node), self.moved.get(node, {}).get(axis, ())
-        if not self._may_move(node, axis) or choice in self._splits[node][axis] or len(moved) >= _MOST_PLACES:
-            return False
-        if constraint and choice.factor not in constraint.open_dims:
-            return False
-        if self._is_stuck(node, axis):
-            return True
-        if rule.heavy:
-            return choice.factor in _shared(node)
-        # A lookup in a split table is a matmul in this respect.
-        return not rule.reduced or all(rule.split_of(dims, *choice) for dims in rule.operands if dims)
-
-    def _may_move(self, node: Node, axis: int) -> bool:
-        """A user's kernel may fail on small shards, so it gets only the splits that were asked for."""
-        return None in self._splits[node][axis] and not (node.manual or node.crossing or node.rule.body)
-
-    def _is_stuck(self, node: Node, axis: int) -> bool:
-        return self._splits[node][axis] == [None]
-
-    def _may_lie_split(self, value: Value, axis: int) -> bool:
-        if value not in self._graph.writer:
-            return False
-        writer, result = self._graph.writer[value]
-        choices = (choice for choice in self._splits[writer][axis] if isinstance(choice, SplitFactor))
-        return any(writer.rule.split_of(writer.rule.results[result], *choice) for choice in choices)
-
-    def _rough_work(self, node: Node) -> float:
+    @functools.cache
+    def work(node: Node) -> float:
         """The price of a node's work in a step, if every axis that can split it does."""
         if node.kind is not Kind.OP or node.op is None:
             return 0.0
-        if node not in self._work:
-            flops, written = Local.unsplit(node.op, node.rule).flops, sum(value.nbytes for value in node.writes)
-            ways = self._grid.size(axis for axis in range(len(self._grid.sizes)) if not self._is_stuck(node, axis))
-            self._work[node] = node.weight * self._price(node.op, flops, written) / ways
-        return self._work[node]
+        flops, written = Local.unsplit(node.op, node.rule).flops, sum(value.nbytes for value in node.writes)
+        ways = grid.size(axis for axis, along in enumerate(splits[node]) if along != [None])
+        return node.weight * price(node.op, flops, written) / ways
+
+    annotated = {mark.axis for own in marks.on.values() for mark in own}
+    for axis in (axis for axis in grid.devices if axis in annotated and axis not in grid.mpmd):
+        _Mover(graph, marks, Openings(graph, splits, constraints, grid, axis), axis, work, moved).move(bool(hardware))
+        for node, own in moved.items():
+            splits[node][axis] += own.get(axis, ())
+    return moved
 
 
-def _merit(flood: Flood, seeds: dict[Node, Stake]) -> tuple[float, ...]:
-    """The best flood reaches most of what is at stake, then leaves least to be summed, then goes furthest."""
-    stakes = (seeds[node] for node in flood if node in seeds)
-    unfree = (node for node, (factor, _) in flood.items() if factor in node.rule.reduced or factor in node.rule.exchanged)
-    summed = sum(node.weight * value.nbytes for node in unfree for value in node.writes)
-    return *map(math.fsum, zip(*stakes)), -summed, len(flood)
+@dataclass
+class _Mover:
+    """Adds the moves of one axis to `moved`."""
+
+    graph: StrategyGraph
+    marks: Marks
+    openings: Openings
+    axis: int
+    work: Callable[[Node], float]
+    moved: Moved
+
+    def move(self, shares_all: bool) -> None:
+        if not (seeds := dict(self._seeds(shares_all))):
+            return
+        least, left = _LEAST_SHARE * sum(map(self.work, self.graph.nodes)), sum(stake.work for stake in seeds.values())
+        worklist = sorted(seeds, key=seeds.__getitem__, reverse=True)
+        for seed in worklist:
+            if seed not in seeds or not ((is_split := seeds[seed].gathered > 0) or left > least):
+                continue
+            floods = [self._flood(seed, choice, is_split) for choice in self._places(seed)]
+            if not floods and seeds[seed].work > least:
+                self._ask_for_cut(seed)
+            for flood in _best(floods, seeds):
+                for node, choice in flood.choices.items():
+                    self._offer(node, choice)
+                    left -= seeds.pop(node).work if node in seeds else 0
+                for node, value in self._blocked(flood) if is_split else ():
+                    left += 0 if node in seeds else self.work(node)
+                    seeds[node] = Stake(node.weight * value.nbytes, self.work(node))
+                    worklist.append(node)
+        if shares_all:
+            self._follow_classes()
+
+    def _offer(self, node: Node, choice: SplitFactor) -> None:
+        places = self._offered(node)
+        if len(places) < _MOST_PLACES and choice not in places and not self.openings.has(node, choice):
+            self.moved.setdefault(node, {})[self.axis] = [*places, choice]
+
+    def _offered(self, node: Node) -> list[SplitFactor]:
+        return self.moved.get(node, {}).get(self.axis, [])
+
+    def _follow_classes(self) -> None:
+        """What no flood reached may be split in the same classes: a weight's cast by heads, if attention is."""
+        outers = {node.classes[factor]: outer for node in self.moved for factor, outer in self._offered(node)}
+        for node in self.graph.nodes:
+            if node.kind in (Kind.OP, Kind.PORT) and not self._offered(node) and self.openings.is_stuck(node):
+                choices = (SplitFactor(f, outers[number]) for f, number in enumerate(node.classes) if number in outers)
+                if choice := next((choice for choice in choices if self._can_take(node, choice)), None):
+                    self._offer(node, choice)
+
+    def _can_take(self, node: Node, choice: SplitFactor) -> bool:
+        fits = node.rule.can_split(*choice, self.marks.grid.sizes[self.axis])
+        return fits and not self.openings.has(node, choice) and self.openings.admits(node, choice)
+
+    def _seeds(self, shares_all: bool) -> Iterator[tuple[Node, Stake]]:
+        openings, states = self.openings, {_classes(node) for node in self.graph.arguments if node.reads}
+        for node in self.graph.nodes:
+            is_stuck = openings.is_stuck(node)
+            if (is_stuck or openings.is_strained(node)) and node.kind is not Kind.ARGUMENT and openings.may_move(node):
+                gathered = node.weight * sum(value.nbytes for value in openings.split_operands(node))
+                # Light work on weights and their gradients costs less than gathering its results would.
+                is_idle = shares_all and is_stuck and self.work(node)
+                if gathered or (is_idle and (node.rule.heavy or not any(map(_classes(node).issubset, states)))):
+                    yield node, Stake(gathered, self.work(node))
+
+    def _blocked(self, flood: Flood) -> Iterator[tuple[Node, Value]]:
+        """The axis moves on from the nodes that would gather what the flood writes, and from matmuls that read a sum."""
+        for value in (value for node in flood.choices for value in node.writes):
+            for node, _ in self.graph.readers.get(value, ()):
+                is_new = not self._offered(node) and (value in flood.splits or node.rule.heavy)
+                if is_new and self.openings.is_stuck(node) and self.openings.may_move(node):
+                    yield node, value
+
+    def _places(self, seed: Node) -> list[SplitFactor]:
+        """Below every other axis on a factor; or lower still, where a reshape takes the factor apart."""
+        places = []
+        for factor, first in self._free_factors(seed):
+            compounds = self.marks.classes.below.get(seed.classes[factor], ()) if seed.writes else ()
+            outers = {first, *(math.lcm(first, part.before) for compound in compounds for part in compound.parts)}
+            places += [SplitFactor(factor, outer) for outer in sorted(outers)]
+        places = [place for place in places if self._can_take(seed, place)]
+        if not seed.rule.heavy or self.openings.is_stuck(seed):
+            return places
+        # With no room on the batch, any dimension is better than a sum of something as large as attention's scores.
+        shared = [place for place in places if place.factor in shared_factors(seed)]
+        return places if not shared and self.openings.only_reduces(seed) else shared
+
+    def _free_factors(self, seed: Node) -> Iterator[tuple[int, int]]:
+        """Each comes with the first place that no other axis may take."""
+        sizes, moved = self.marks.grid.sizes, self.moved.get(seed, {}).items()
+        for factor, number in enumerate(seed.classes):
+            if factor not in seed.rule.exchanged and factor not in seed.rule.replicated:
+                taken = [(axis, choice.outer) for axis, own in moved for choice in own if choice.factor == factor]
+                taken += self.marks.on.get(number, ())
+                yield factor, math.lcm(*(outer * sizes[axis] for axis, outer in taken if axis != self.axis))
+
+    def _ask_for_cut(self, seed: Node) -> None:
+        """Each piece adds strategies everywhere, so an axis that can split the seed is cut only if all of it moves."""
+        size, is_stuck = self.marks.grid.sizes[self.axis], self.openings.is_stuck(seed)
+        free = ((f, first) for f, first in self._free_factors(seed) if is_stuck or f in shared_factors(seed))
+        rooms = [math.gcd(seed.rule.sizes[factor] // first or 1, size) for factor, first in free]
+        is_worth = size not in rooms and (is_stuck or math.prod(rooms) % size == 0)
+        if is_worth and not any(node.manual for node in self.graph.nodes):
+            self.marks.cut(self.axis, max(rooms, default=1))
+
+    def _flood(self, seed: Node, choice: SplitFactor, is_split: bool) -> Flood:
+        """If the seed's operands are replicated, the flood keeps to ports and to the ops that the axis would repeat."""
+        graph, openings, size = self.graph, self.openings, self.marks.grid.sizes[self.axis]
+        flood, worklist = Flood({seed: choice}, {}), [seed]
+        for node in worklist:
+            for value, dims in node.tensors():
+                split = value in graph.writer and value not in flood.splits and node.rule.split_of(dims, *flood.choices[node])
+                if not split:
+                    continue
+                flood.splits[value], (writer, result) = split, graph.writer[value]
+                ends = [(reader, reader.rule.operands[i]) for reader, i in graph.readers.get(value, ())]
+                for other, its_dims in (writer, writer.rule.results[result]), *ends:
+                    follows = is_split or other.kind is Kind.PORT or (other.kind is Kind.OP and openings.is_stuck(other))
+                    found = follows and other not in flood.choices and other.rule.factor_at(its_dims, split, size)
+                    if found and openings.admits(other, found):
+                        flood.choices[other] = found
+                        worklist.append(other)
+        return flood
 
 
-def _shared(node: Node) -> set[int]:
-    """The factors that all of an op's arrays have, such as the batch of a batched matmul."""
-    tensors = (*node.rule.operands, *node.rule.results)
-    return set.intersection(*({factor for factors in dims for factor in factors} for dims in tensors if dims), set(range(len(node.classes))))
+def _best(floods: list[Flood], seeds: dict[Node, Stake]) -> list[Flood]:
+    """The flood that reaches most of what is at stake; and, if it gathers what it splits, the one that sends least."""
+
+    def merit(flood: Flood) -> tuple[float, ...]:
+        stakes = (seeds[node] for node in flood.choices if node in seeds)
+        return *map(math.fsum, zip(*stakes)), -_sent(flood), len(flood.choices)
+
+    if not floods:
+        return []
+    best = max(floods, key=merit)
+    return [best, min(floods, key=_sent)] if any(node.rule.heavy for node, _ in _regathered(best)) else [best]
+
+
+def _regathered(flood: Flood) -> Iterator[tuple[Node, Value]]:
+    """The operands that the flood splits and also needs whole, as `x @ x.T` does when it is split by rows."""
+    for node, choice in flood.choices.items():
+        for value, dims in zip(node.reads, node.rule.operands):
+            if value in flood.splits and not node.rule.split_of(dims, *choice):
+                yield node, value
+
+
+def _sent(flood: Flood) -> float:
+    """A rough count of the bytes that are gathered, summed or exchanged inside a flood."""
+    unfree = [n for n, (factor, _) in flood.choices.items() if factor in n.rule.reduced or factor in n.rule.exchanged]
+    values = [*_regathered(flood), *((node, value) for node in unfree for value in node.writes)]
+    return sum(node.weight * value.nbytes for node, value in values)
 
 
 def _classes(node: Node) -> frozenset[int]:

@@ -10,15 +10,15 @@ from meshpar.planner.strategy_graph import Kind, StrategyGraph
 Owner = TypeVar("Owner")
 
 
-def weights_of(graph: StrategyGraph, owners: Sequence[Owner | None]) -> dict[Value, Owner]:
-    """The values that are made of one owner's arguments alone, and with no matmul. `owners` has one an argument."""
+def weights_of(graph: StrategyGraph, owners: Sequence[Owner | None], matmuls: bool = False) -> dict[Value, Owner]:
+    """The values made of one owner's arguments alone, and by default with no matmul. `owners` has one an argument."""
     found = {node.writes[0]: owner for node, owner in zip(graph.arguments, owners)}
     worklist = deque(graph.nodes)
     while worklist:
         node = worklist.popleft()
         sources = {found[value] for value in node.reads if value.shape and value in found}
         if sources and node.kind is not Kind.ARGUMENT:
-            owner = None if node.rule.heavy or len(sources) > 1 else sources.pop()
+            owner = None if (node.rule.heavy and not matmuls) or len(sources) > 1 else sources.pop()
             for value in (value for value in node.writes if value not in found or found[value] != owner):
                 found[value] = owner
                 worklist += [reader for reader, _ in graph.readers.get(value, ())]

@@ -2,7 +2,7 @@
 
 from meshpar.graph.ir import Op
 from meshpar.rules.registry import rule
-from meshpar.rules.rule import Rule, leading_dims, make_rule
+from meshpar.rules.rule import Rule, every_dim, leading_dims, make_rule
 
 _ON_MATRICES = """
     cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
@@ -31,4 +31,8 @@ def _triangular_solve(op: Op) -> Rule:
 
 @rule("fft")
 def _fft(op: Op) -> Rule:
-    return _batched(op, len(op.params["fft_lengths"]))
+    """A transformed dimension keeps its class, so that an axis on it reaches the ops beyond."""
+    first = len(op.inputs[0].shape) - len(op.params["fft_lengths"])
+    dims, transformed = every_dim(op.inputs[0]), range(first, len(op.inputs[0].shape))
+    result = [dim if size == op.inputs[0].shape[dim] else None for dim, size in enumerate(op.outputs[0].shape)]
+    return make_rule(op, [dims], [result], replicated=transformed)

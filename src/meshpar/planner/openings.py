@@ -1,0 +1,118 @@
+"""Where an axis has reason to move, and which nodes may follow it.
+
+What the user named stays the kind of parallelism. So a matmul or a lookup that the axis does split takes a move only
+along a dimension that all of its operands have, and never where that would undo the split of a weight.
+"""
+
+import functools
+from collections.abc import Iterator
+
+from meshpar.graph.ir import Value
+from meshpar.layout.grid import Grid
+from meshpar.layout.layout import Choice, SplitFactor
+from meshpar.planner.constraints import Constraint
+from meshpar.planner.strategy_graph import Kind, Node, StrategyGraph
+from meshpar.planner.weights import weights_of
+
+Splits = dict[Node, list[list[Choice]]]
+"""Each node has these choices along each axis."""
+
+
+class Openings:
+    """Answers for one axis, from the choices that annotations gave it."""
+
+    def __init__(
+        self, graph: StrategyGraph, splits: Splits, constraints: dict[Node, Constraint], grid: Grid, axis: int
+    ) -> None:
+        self._graph, self._splits, self._constraints, self._grid, self._axis = graph, splits, constraints, grid, axis
+        annotated = (n.annotated[1] for n, own in constraints.items() if n.annotated and axis in dict(own.splits))
+        self._large = max((value.nbytes for value in annotated), default=0) / grid.sizes[axis]
+        """An argument or a result of this many bytes is worth keeping split."""
+
+    def is_stuck(self, node: Node) -> bool:
+        """Whether the axis has nothing to split there."""
+        own = self._splits[node][self._axis]
+        if node.kind is Kind.RESULT and None in own:
+            return not any(self._is_storable(node, choice) for choice in self._own(node))
+        return own == [None]
+
+    def is_strained(self, node: Node) -> bool:
+        """Whether the axis splits it only at a price: a batched matmul off its batch, or a loop's slices of a split."""
+        rule = node.rule
+        if rule.heavy:
+            return self._is_off_batch(node) and len(list(self.split_operands(node))) > 1
+        if not rule.selects or not self.only_reduces(node) or any(value.shape for value in node.reads[1:]):
+            return False
+        return node.weight * node.writes[0].nbytes * self._grid.sizes[self._axis] > node.reads[0].nbytes
+
+    def only_reduces(self, node: Node) -> bool:
+        return all(choice.factor in node.rule.reduced for choice in self._own(node))
+
+    def split_operands(self, node: Node) -> Iterator[Value]:
+        """Those that may be written split along the axis."""
+        for value in node.reads:
+            if value in self._graph.writer:
+                writer, result = self._graph.writer[value]
+                if any(writer.rule.split_of(writer.rule.results[result], *choice) for choice in self._own(writer)):
+                    yield value
+
+    def may_move(self, node: Node) -> bool:
+        """A user's kernel may fail on small shards, so it gets only the splits that were asked for.
+
+        Of the arguments and results only large ones move: state that the axis reaches, and results that it does not.
+        """
+        if None not in self._splits[node][self._axis] or node.manual or node.crossing or node.rule.body:
+            return False
+        if node.kind in (Kind.OP, Kind.PORT):
+            return True
+        return any(value.nbytes >= self._large for value in node.reads) and self.is_stuck(node) != bool(node.writes)
+
+    def admits(self, node: Node, choice: SplitFactor) -> bool:
+        rule, constraint = node.rule, self._constraints.get(node)
+        if not self.may_move(node):
+            return False
+        if self.has(node, choice):
+            return not rule.heavy
+        if constraint and choice.factor not in constraint.open_dims:
+            return False
+        if node.kind in (Kind.ARGUMENT, Kind.RESULT):
+            return self._is_storable(node, choice)
+        if self.is_stuck(node) or not (rule.heavy or rule.reduced):
+            return True
+        if not rule.heavy:
+            split = set(self.split_operands(node))
+            return all(rule.split_of(dims, *choice) for v, dims in zip(node.reads, rule.operands) if v in split)
+        is_free = choice.factor in shared_factors(node) or self._is_off_batch(node)
+        return is_free and not self._is_tensor_parallel(node)
+
+    def has(self, node: Node, choice: SplitFactor) -> bool:
+        return choice in self._splits[node][self._axis]
+
+    def _is_off_batch(self, matmul: Node) -> bool:
+        shared = shared_factors(matmul)
+        return bool(shared) and all(choice.factor not in shared for choice in self._own(matmul))
+
+    def _is_tensor_parallel(self, matmul: Node) -> bool:
+        """It multiplies an argument by something else, and splits just one of them or sums over the argument's rows."""
+        owners = {self._owners.get(value) for value in matmul.reads}
+        by_rows = None in owners and self.only_reduces(matmul)
+        return len(owners) > 1 and (by_rows or len(list(self.split_operands(matmul))) < 2)
+
+    def _is_storable(self, end: Node, choice: SplitFactor) -> bool:
+        """An argument or a result lies in unbroken blocks, so another axis must hold the digits above this one's."""
+        sizes, along = self._grid.sizes, enumerate(self._splits[end])
+        others = ((axis, other) for axis, own in along for other in own if isinstance(other, SplitFactor))
+        return choice.outer == 1 or any(choice == (factor, outer * sizes[axis]) for axis, (factor, outer) in others)
+
+    def _own(self, node: Node) -> list[SplitFactor]:
+        return [choice for choice in self._splits[node][self._axis] if isinstance(choice, SplitFactor)]
+
+    @functools.cached_property
+    def _owners(self) -> dict[Value, Node]:
+        return weights_of(self._graph, self._graph.arguments, matmuls=True)
+
+
+def shared_factors(node: Node) -> set[int]:
+    """The factors that all of an op's arrays have, such as the batch of a batched matmul."""
+    tensors = [sum(dims, ()) for dims in (*node.rule.operands, *node.rule.results) if dims]
+    return set(range(len(node.rule.sizes))).intersection(*tensors)
