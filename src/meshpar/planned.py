@@ -15,6 +15,8 @@ from meshpar.hardware.hardware import Hardware
 from meshpar.layout.grid import Grid
 from meshpar.layout.spec import ANY, Spec
 from meshpar.mesh import ProcessMesh
+from meshpar.passes.ffts import take_ffts_apart
+from meshpar.passes.maps import share_out_maps
 from meshpar.passes.padding import pad_uneven_slices
 from meshpar.passes.split_counts import resolve_split_counts
 from meshpar.pipeline.build import Pipelined, build_pipeline, pipeline_grid
@@ -83,6 +85,8 @@ def plan(traced: Traced, config: Config) -> Planned:
     block, boundary = copy_block(traced.block), Boundary(leaves, outputs, state, reused)
     resolve_split_counts(block, boundary, grid, rules)
     _revise(block, boundary, config.revise, traced.line)
+    share_out_maps(block, boundary, grid, rules)
+    take_ffts_apart(block, boundary, grid, rules)
     pad_uneven_slices(block, boundary, grid, rules)
     batch = _batch_leaves(traced.call, pipeline, traced.line) if pipeline else []
     pipelined = build_pipeline(block, boundary, batch, pipeline, grid, rules) if pipeline else None
