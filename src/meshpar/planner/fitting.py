@@ -24,7 +24,7 @@ from meshpar.planner.costs import Costs, held_bytes
 from meshpar.planner.regather import FORBIDDEN_BYTE, Wishes, gathered_weights, must_regather
 from meshpar.planner.solution import Solution
 from meshpar.planner.solve import Bounds
-from meshpar.planner.strategy_graph import Boundary, Node
+from meshpar.planner.strategy_graph import Boundary, Kind, Node
 
 _LEAN_PRICE = 8.0
 """In the lean plan, holding a byte is worth sending it this often in every turn."""
@@ -38,9 +38,14 @@ Ports = dict[Node, bool | None]
 
 
 def holding_ports(candidates: Candidates, weights: Wishes) -> Ports:
-    """The ports at which a weight, a gradient or a stack of saved activations lies for as long as a loop runs."""
+    """The ports at which a weight, a gradient or a stack of saved activations lies for as long as a loop runs.
+
+    State that an axis could move to split, such as a cache, is held all through the step.
+    """
     found: Ports = {}
     for node in candidates.graph.nodes:
+        if node.kind is Kind.ARGUMENT and node in candidates.moved:
+            found[node] = None
         if node.port is None or node.op is None:
             continue
         if node.crossing and not isinstance(node.in_time, SplitFactor):

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from meshpar.cost.prices import rough_price
 from meshpar.graph.ir import Value
 from meshpar.hardware.hardware import Hardware
-from meshpar.layout.layout import Split, SplitFactor
+from meshpar.layout.layout import Split, SplitFactor, nests
 from meshpar.planner.constraints import Constraint
 from meshpar.planner.openings import Openings, Splits, shared_factors
 from meshpar.planner.propagate import Marks
@@ -190,10 +190,18 @@ class _Mover:
                 for other, its_dims in (writer, writer.rule.results[result]), *ends:
                     follows = is_split or other.kind is Kind.PORT or (other.kind is Kind.OP and openings.is_stuck(other))
                     found = follows and other not in flood.choices and other.rule.factor_at(its_dims, split, size)
-                    if found and openings.admits(other, found):
+                    if found and openings.admits(other, found) and not self._crowds(other, found):
                         flood.choices[other] = found
                         worklist.append(other)
         return flood
+
+    def _crowds(self, node: Node, choice: SplitFactor) -> bool:
+        """Whether another axis could then not make its only move there. The node stays a seed, and finds another place."""
+        others = (
+            (axis, own[0]) for axis, own in self.moved.get(node, {}).items() if axis != self.axis and len(own) == 1
+        )
+        sizes, mine = self.marks.grid.sizes, (Split(*choice), self.axis)
+        return not all(nests([mine, (Split(*other), axis)], sizes) for axis, other in others)
 
 
 def _best(floods: list[Flood], seeds: dict[Node, Stake]) -> list[Flood]:

@@ -76,7 +76,7 @@ class Enumerator:
         if not strategies:
             raise ShardingError(f"{node.op} cannot run a microbatch at a time: {node.rule.limit}.")
         if node.kind in (Kind.ARGUMENT, Kind.RESULT):
-            strategies = self._storable(strategies, is_state=bool(node.reads and node.writes))
+            strategies = self._storable(strategies, in_pieces=bool(optional or (node.reads and node.writes)))
         for operand, offered in pinned:
             allowed = {strategy.writes[0] for strategy in offered.all}
             strategies = [strategy for strategy in strategies if strategy.reads[operand] in allowed] or strategies
@@ -85,13 +85,16 @@ class Enumerator:
             strategies = [strategy for strategy, count in zip(strategies, ways) if count == max(ways)]
         return strategies
 
-    def _storable(self, strategies: list[Strategy], is_state: bool) -> list[Strategy]:
-        """A spec on the user's mesh can say these. State may also lie on pieces of an axis, if that splits it further."""
+    def _storable(self, strategies: list[Strategy], in_pieces: bool) -> list[Strategy]:
+        """A spec on the user's mesh can say these.
+
+        State, and a result that only a move splits, may also lie `in_pieces` of an axis if that splits it further.
+        """
         grid, layouts = self._grid, {one: (one.writes or one.reads)[0] for one in strategies}
         shards = {one: shard_count(at, grid.sizes) for one, at in layouts.items() if is_contiguous(at, grid.sizes)}
         plain = [one for one in shards if is_expressible(layouts[one], grid)]
         most = max(map(shards.__getitem__, plain), default=0)
-        return [one for one in shards if one in plain or not plain or (is_state and shards[one] > most)]
+        return [one for one in shards if one in plain or not plain or (in_pieces and shards[one] > most)]
 
     def _combinations(self, choices: AxisChoices, twin: int | None) -> Iterator[tuple[Choice, ...]]:
         """Their number grows with the kinds of parallelism, and not with the axes that each is spread over."""
