@@ -45,9 +45,9 @@ class Prices:
         """The sizes are a device's, in bytes. What only hands values on has no `local`.
 
         By bytes alone, a long loop would gather its operands once and then run whole on every device. So the work of an
-        op that `may_repeat` has a price.
+        op that `may_repeat` has a price, unless it is light enough to be fused.
         """
-        if local is None or not may_repeat or is_trivial(local.op):
+        if local is None or not may_repeat or not (local.rule.flops or _is_unfused(local.op)):
             return LOCAL_BYTE * sum(results or operands)
         return max(FLOP * local.flops, TOUCHED_BYTE * _unfused_bytes(local.op, operands, results))
 
@@ -128,9 +128,12 @@ class TimePrices(Prices):
         return Way(latency, copy + sum(sent * tariff.per_byte for sent, tariff in sending), hops)
 
 
+def _is_unfused(op: Op) -> bool:
+    return effort(op) is Effort.UNFUSED and not is_sparse(op)
+
+
 def _unfused_bytes(op: Op, operands: Sequence[float], results: Sequence[float]) -> float:
-    share = 1 if effort(op) is Effort.UNFUSED and not is_sparse(op) else FUSED_SHARE
-    return share * touched_bytes(op, sum(operands), operands, sum(results))
+    return (1 if _is_unfused(op) else FUSED_SHARE) * touched_bytes(op, sum(operands), operands, sum(results))
 
 
 def rough_price(hardware: Hardware | None) -> Callable[[Op, float, float], float]:
