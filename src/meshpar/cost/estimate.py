@@ -8,7 +8,7 @@ from meshpar.cost.fusion import local_bytes
 from meshpar.cost.memory import Holdings, holdings
 from meshpar.cost.replay import Replayer, Timeline
 from meshpar.cost.traffic import Collective, CollectiveGroup, collectives, grouped
-from meshpar.cost.work import Work, busiest_flops, useful_flops, work
+from meshpar.cost.work import Work, busiest_flops, share_of_rows, useful_flops, work
 from meshpar.hardware.hardware import Hardware, usable_memory
 from meshpar.layout.grid import Grid
 from meshpar.program import Buffer, Program
@@ -54,6 +54,11 @@ class Estimate:
     @property
     def repeated_flops(self) -> float:
         return sum(one.flops * (1 - 1 / self.grid.size(one.repeated_along)) for one in self.work)
+
+    @property
+    def padding_flops(self) -> float:
+        """This leaves out what counts as repeated."""
+        return sum(one.flops * (1 - share_of_rows(one.run)) / self.grid.size(one.repeated_along) for one in self.work)
 
     @cached_property
     def busiest_flops(self) -> float:

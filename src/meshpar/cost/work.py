@@ -1,6 +1,7 @@
 """What a step computes in matmuls, convolutions and kernels."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 from meshpar import compat
@@ -25,11 +26,23 @@ class Work(NamedTuple):
         return self.run.flops * self.times
 
 
+def share_of_rows(run: Run) -> float:
+    """The share of an op's work that is not on padding."""
+    shares: dict[tuple[int, ...], float] = {}
+    for value, dims in zip(
+        (*run.op.inputs, *run.op.outputs), (*run.rule.operands, *run.rule.results) if run.rule else ()
+    ):
+        shares |= {
+            factors: extent.rows / extent.size for factors, extent in zip(dims, value.extents) if extent.is_padded
+        }
+    return math.prod(shares.values())
+
+
 def useful_flops(one: Work, grid: Grid) -> float:
-    """This leaves out what a checkpoint or a kernel computes again, and what other devices repeat."""
+    """This leaves out what a checkpoint or a kernel computes again, what other devices repeat, and padding."""
     if compat.is_recomputed(one.run.site.name_stack) or one.run.rule is None:
         return 0.0
-    return one.flops * (1 - one.run.rule.recomputed) / grid.size(one.repeated_along)
+    return one.flops * share_of_rows(one.run) * (1 - one.run.rule.recomputed) / grid.size(one.repeated_along)
 
 
 def global_flops(op: Op, rules: Rules) -> float:

@@ -103,8 +103,13 @@ class Op:
         other.params = self.params | changes
         return other
 
+    @property
+    def title(self) -> str:
+        """Its name for the user, who knows an op that drops padding only by the op that needs that."""
+        return self.params.get("reader", self.name) if self.name == RESIZE else self.name
+
     def __str__(self) -> str:
-        return f"{self.name} at {self.site.line}"
+        return f"{self.title} at {self.site.line}"
 
 
 @dataclass(eq=False)

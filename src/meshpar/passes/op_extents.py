@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from meshpar.annotate.trees import is_key
-from meshpar.graph.ir import Block, Value
+from meshpar.graph.ir import RESIZE, Block, Value
 from meshpar.layout.extent import Extent, Extents
 from meshpar.passes.extents import Preferred, Rows
 from meshpar.planner.strategy_graph import Node, StrategyGraph
@@ -41,10 +41,11 @@ class OpExtents:
     def why_cropped(self, node: Node, value: Value, dim: int) -> dict[str, str]:
         """Parameters for the op that crops an operand: whom it serves, and a `limit` if padding is all that hinders."""
         factors = next(dims[dim] for other, dims in node.tensors() if other is value)
+        name = node.op.name if node.op else RESIZE
         if self._updates_state(node) or node.rule.replicated.issuperset(factors):
-            return {"reader": str(node.op)}
+            return {"reader": name}
         limit = f"it cannot take padding along a dimension of size {value.shape[dim]}; make that a multiple of its axes"
-        return {"reader": str(node.op), "limit": limit}
+        return {"reader": name, "limit": limit}
 
     def _rows(self, value: Value) -> tuple[Rows, ...]:
         return tuple(self._preferred.rows(value, dim) for dim in range(len(value.shape)))

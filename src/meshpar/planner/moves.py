@@ -1,126 +1,242 @@
-"""Lets an axis move to a dimension that no annotation reached, at the ops where it has nothing else to split.
+"""Offers an axis a dimension that no annotation reached, and leaves it to the solver whether the move pays.
 
-Its devices would all repeat such an op. So a tensor-parallel axis may split positions under a norm, and an axis on
-positions may split attention's heads. An op that the axis does reach keeps the kind of parallelism that was named.
+A move starts at a *seed*: an op that the axis cannot split, or splits only at a price. From there one dimension floods
+from op to op:
+
+    q, k = x @ wq, x @ wk       `wq` has no batch, so the flood stops here
+    scores = q @ k.mT           a seed, if the axis lies on positions; its operands share the batch and the heads
+    softmax(scores)             the flood passes
+
+With no hardware, an op whose operands are all replicated is no seed, since repeating it sends nothing.
 """
 
+import functools
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from meshpar.cost.roofline import Roofline
-from meshpar.graph.effort import is_trivial
+from meshpar.cost.prices import rough_price
+from meshpar.graph.ir import Value
 from meshpar.hardware.hardware import Hardware
-from meshpar.layout.grid import Axes
-from meshpar.layout.layout import Choice, SplitFactor
+from meshpar.layout.layout import Split, SplitFactor, nests
 from meshpar.planner.constraints import Constraint
-from meshpar.planner.propagate import Mark, Marks
+from meshpar.planner.openings import Openings, Splits, shared_factors
+from meshpar.planner.propagate import Marks
 from meshpar.planner.strategy_graph import Kind, Node, StrategyGraph
 from meshpar.rules import Local
 
-Splits = dict[Node, list[list[Choice]]]
-"""Each node has these choices along each axis."""
-Moved = dict[Node, dict[int, SplitFactor]]
-"""At a node, each of these axes has one more choice."""
+Moved = dict[Node, dict[int, list[SplitFactor]]]
+"""At a node, each of these axes has more choices."""
 
 _LEAST_SHARE = 0.01
-"""Each place adds strategies, so it must share out this much of the step's work."""
-_MOST_PLACES = 3
+"""Moves add strategies, so this share of the step's work may stay repeated."""
+_MOST_PLACES = 2
+"""An axis has up to this many moves at one node."""
 
 
-class Moves:
-    def __init__(self, graph: StrategyGraph, splits: Splits, marks: Marks, constraints: dict[Node, Constraint]) -> None:
-        self._graph, self._splits, self._constraints, self._grid = graph, splits, constraints, marks.grid
-        self._annotated, self._moved = marks, Marks(marks.classes, marks.grid)
-        self._origins = {mark.axis: origin for own in marks.on.values() for mark, origin in own.items()}
+class Stake(NamedTuple):
+    """What a move could save at a seed."""
 
-    def on(self, hardware: Hardware) -> Moved:
-        grid, moved = self._grid, defaultdict[Node, dict[int, SplitFactor]](dict)
-        seconds = self._rough_seconds(Roofline(hardware))
-        least, states = _LEAST_SHARE * sum(seconds.values()), {_classes(a) for a in self._graph.arguments if a.reads}
-        # Light work on weights and their gradients costs less than gathering its results would.
-        seconds = {n: own for n, own in seconds.items() if n.rule.heavy or not any(map(_classes(n).issubset, states))}
-        for axes in map(grid.named, grid.spans):
-            if axes and all(axis in self._origins and axis not in grid.mpmd for axis in axes):
-                for node, choices in self._through_ports(self._placed(axes, seconds, least), axes).items():
-                    moved[node] |= choices
-        return dict(moved)
+    gathered: float
+    """These bytes of its operands may lie split along the axis."""
+    work: float
 
-    def _rough_seconds(self, roofline: Roofline) -> dict[Node, float]:
-        """Each op's time in a step, if every axis that can split it does."""
-        found = {}
-        for node, own in self._splits.items():
-            if node.kind is Kind.OP and node.op and not is_trivial(node.op):
-                flops, written = Local.unsplit(node.op, node.rule).flops, sum(value.nbytes for value in node.writes)
-                ways = self._grid.size(
-                    a for a, along in enumerate(own) if any(isinstance(c, SplitFactor) for c in along)
-                )
-                found[node] = node.weight * roofline.seconds(node.op, flops, written, launches=False) / ways
-        return found
 
-    def _placed(self, axes: Axes, seconds: dict[Node, float], least: float) -> Moved:
-        """Puts the pieces of one mesh axis on the classes that share out most of the work that they would repeat."""
-        idle = [node for node, own in self._splits.items() if _may_move(node) and all(own[a] == [None] for a in axes)]
-        moved: Moved = {}
-        for _ in range(_MOST_PLACES):
-            shared = defaultdict[int, float](float)
-            for node in idle:
-                for number in self._free_classes(node, self._grid.size(axes)) if node in seconds else ():
-                    shared[number] += seconds[node]
-            if max(shared.values(), default=0) <= least:
-                break
-            best = max(shared, key=shared.__getitem__)
-            for axis in axes:
-                self._moved.seed_class(best, Mark(axis, self._first_free(best)), self._origins[axis])
-            moved |= {node: choices for node in idle if (choices := self._choices(node, axes))}
-            idle = [node for node in idle if node not in moved]
-        return moved
+class Flood(NamedTuple):
+    choices: dict[Node, SplitFactor]
+    splits: dict[Value, Split]
 
-    def _through_ports(self, moved: Moved, axes: Axes) -> Moved:
-        """A value may pass into or out of a loop as it lies, though the axis has other places there."""
-        worklist = list(moved)
+
+def find_moves(
+    graph: StrategyGraph, splits: Splits, marks: Marks, constraints: dict[Node, Constraint], hardware: Hardware | None
+) -> Moved:
+    """Also adds them to `splits`. An axis that fits nowhere, though its pieces would, asks `marks` for a cut."""
+    grid, price, moved = marks.grid, rough_price(hardware), Moved()
+
+    @functools.cache
+    def work(node: Node) -> float:
+        """The price of a node's work in a step, if every axis that can split it does."""
+        if node.kind is not Kind.OP or node.op is None:
+            return 0.0
+        flops, written = Local.unsplit(node.op, node.rule).flops, sum(value.nbytes for value in node.writes)
+        ways = grid.size(axis for axis, along in enumerate(splits[node]) if along != [None])
+        return node.weight * price(node.op, flops, written) / ways
+
+    annotated = {mark.axis for own in marks.on.values() for mark in own}
+    for axis in (axis for axis in grid.devices if axis in annotated and axis not in grid.mpmd):
+        _Mover(graph, marks, Openings(graph, splits, constraints, grid, axis), axis, work, moved).move(bool(hardware))
+        for node, own in moved.items():
+            splits[node][axis] += own.get(axis, ())
+    return moved
+
+
+@dataclass
+class _Mover:
+    """Adds the moves of one axis to `moved`."""
+
+    graph: StrategyGraph
+    marks: Marks
+    openings: Openings
+    axis: int
+    work: Callable[[Node], float]
+    moved: Moved
+
+    def move(self, shares_all: bool) -> None:
+        if not (seeds := dict(self._seeds(shares_all))):
+            return
+        least, left = _LEAST_SHARE * sum(map(self.work, self.graph.nodes)), sum(stake.work for stake in seeds.values())
+        worklist = sorted(seeds, key=seeds.__getitem__, reverse=True)
+        for seed in worklist:
+            if seed not in seeds or not ((is_split := seeds[seed].gathered > 0) or left > least):
+                continue
+            floods = [self._flood(seed, choice, is_split) for choice in self._places(seed)]
+            if not floods and seeds[seed].work > least:
+                self._ask_for_cut(seed)
+            for flood in _best(floods, seeds):
+                for node, choice in flood.choices.items():
+                    self._offer(node, choice)
+                    left -= seeds.pop(node).work if node in seeds else 0
+                for node, value in self._blocked(flood) if is_split else ():
+                    left += 0 if node in seeds else self.work(node)
+                    seeds[node] = Stake(node.weight * value.nbytes, self.work(node))
+                    worklist.append(node)
+        if shares_all:
+            self._follow_classes()
+
+    def _offer(self, node: Node, choice: SplitFactor) -> None:
+        places = self._offered(node)
+        if len(places) < _MOST_PLACES and choice not in places and not self.openings.has(node, choice):
+            self.moved.setdefault(node, {})[self.axis] = [*places, choice]
+
+    def _offered(self, node: Node) -> list[SplitFactor]:
+        return self.moved.get(node, {}).get(self.axis, [])
+
+    def _follow_classes(self) -> None:
+        """What no flood reached may be split in the same classes: a weight's cast by heads, if attention is."""
+        outers = {node.classes[factor]: outer for node in self.moved for factor, outer in self._offered(node)}
+        for node in self.graph.nodes:
+            if node.kind in (Kind.OP, Kind.PORT) and not self._offered(node) and self.openings.is_stuck(node):
+                choices = (SplitFactor(f, outers[number]) for f, number in enumerate(node.classes) if number in outers)
+                if choice := next((choice for choice in choices if self._can_take(node, choice)), None):
+                    self._offer(node, choice)
+
+    def _can_take(self, node: Node, choice: SplitFactor) -> bool:
+        fits = node.rule.can_split(*choice, self.marks.grid.sizes[self.axis])
+        return fits and not self.openings.has(node, choice) and self.openings.admits(node, choice)
+
+    def _seeds(self, shares_all: bool) -> Iterator[tuple[Node, Stake]]:
+        openings, states = self.openings, {_classes(node) for node in self.graph.arguments if node.reads}
+        for node in self.graph.nodes:
+            is_stuck = openings.is_stuck(node)
+            if (is_stuck or openings.is_strained(node)) and node.kind is not Kind.ARGUMENT and openings.may_move(node):
+                gathered = node.weight * sum(value.nbytes for value in openings.split_operands(node))
+                # Light work on weights and their gradients costs less than gathering its results would.
+                is_idle = shares_all and is_stuck and self.work(node)
+                if gathered or (is_idle and (node.rule.heavy or not any(map(_classes(node).issubset, states)))):
+                    yield node, Stake(gathered, self.work(node))
+
+    def _blocked(self, flood: Flood) -> Iterator[tuple[Node, Value]]:
+        """The axis moves on from the nodes that would gather what the flood writes, and from matmuls that read a sum."""
+        for value in (value for node in flood.choices for value in node.writes):
+            for node, _ in self.graph.readers.get(value, ()):
+                is_new = not self._offered(node) and (value in flood.splits or node.rule.heavy)
+                if is_new and self.openings.is_stuck(node) and self.openings.may_move(node):
+                    yield node, value
+
+    def _places(self, seed: Node) -> list[SplitFactor]:
+        """Below every other axis on a factor; or lower still, where a reshape takes the factor apart."""
+        places = []
+        for factor, first in self._free_factors(seed):
+            compounds = self.marks.classes.below.get(seed.classes[factor], ()) if seed.writes else ()
+            outers = {first, *(math.lcm(first, part.before) for compound in compounds for part in compound.parts)}
+            places += [SplitFactor(factor, outer) for outer in sorted(outers)]
+        places = [place for place in places if self._can_take(seed, place)]
+        if not seed.rule.heavy or self.openings.is_stuck(seed):
+            return places
+        # With no room on the batch, any dimension is better than a sum of something as large as attention's scores.
+        shared = [place for place in places if place.factor in shared_factors(seed)]
+        return places if not shared and self.openings.only_reduces(seed) else shared
+
+    def _free_factors(self, seed: Node) -> Iterator[tuple[int, int]]:
+        """Each comes with the first place that no other axis may take."""
+        sizes, moved = self.marks.grid.sizes, self.moved.get(seed, {}).items()
+        for factor, number in enumerate(seed.classes):
+            if factor not in seed.rule.exchanged and factor not in seed.rule.replicated:
+                taken = [(axis, choice.outer) for axis, own in moved for choice in own if choice.factor == factor]
+                taken += self.marks.on.get(number, ())
+                yield factor, math.lcm(*(outer * sizes[axis] for axis, outer in taken if axis != self.axis))
+
+    def _ask_for_cut(self, seed: Node) -> None:
+        """Each piece adds strategies everywhere, so an axis that can split the seed is cut only if all of it moves."""
+        size, is_stuck = self.marks.grid.sizes[self.axis], self.openings.is_stuck(seed)
+        free = ((f, first) for f, first in self._free_factors(seed) if is_stuck or f in shared_factors(seed))
+        rooms = [math.gcd(seed.rule.sizes[factor] // first or 1, size) for factor, first in free]
+        is_worth = size not in rooms and (is_stuck or math.prod(rooms) % size == 0)
+        if is_worth and not any(node.manual for node in self.graph.nodes):
+            self.marks.cut(self.axis, max(rooms, default=1))
+
+    def _flood(self, seed: Node, choice: SplitFactor, is_split: bool) -> Flood:
+        """If the seed's operands are replicated, the flood keeps to ports and to the ops that the axis would repeat."""
+        graph, openings, size = self.graph, self.openings, self.marks.grid.sizes[self.axis]
+        flood, worklist = Flood({seed: choice}, {}), [seed]
         for node in worklist:
-            for port in _ports_beside(node, self._graph):
-                if port not in moved and _may_move(port) and (choices := self._choices(port, axes)):
-                    moved[port] = choices
-                    worklist.append(port)
-        return moved
+            for value, dims in node.tensors():
+                split = (
+                    value in graph.writer
+                    and value not in flood.splits
+                    and node.rule.split_of(dims, *flood.choices[node])
+                )
+                if not split:
+                    continue
+                flood.splits[value], (writer, result) = split, graph.writer[value]
+                ends = [(reader, reader.rule.operands[i]) for reader, i in graph.readers.get(value, ())]
+                for other, its_dims in (writer, writer.rule.results[result]), *ends:
+                    follows = (
+                        is_split or other.kind is Kind.PORT or (other.kind is Kind.OP and openings.is_stuck(other))
+                    )
+                    found = follows and other not in flood.choices and other.rule.factor_at(its_dims, split, size)
+                    if found and openings.admits(other, found) and not self._crowds(other, found):
+                        flood.choices[other] = found
+                        worklist.append(other)
+        return flood
 
-    def _free_classes(self, node: Node, ways: int) -> Iterator[int]:
-        """The op splits along these with nothing sent."""
-        rule = node.rule
-        for factor, number in enumerate(node.classes):
-            is_free = factor not in rule.reduced and factor not in rule.exchanged
-            if is_free and rule.can_split(factor, self._first_free(number), ways):
-                yield number
-
-    def _first_free(self, number: int) -> int:
-        """This place in a class lies below every axis there."""
-        marks = (*self._annotated.on.get(number, ()), *self._moved.on.get(number, ()))
-        return math.lcm(*(outer * self._grid.sizes[axis] for axis, outer in marks))
-
-    def _choices(self, node: Node, axes: Axes) -> dict[int, SplitFactor]:
-        """There are none unless every piece moved to a factor that the node can split."""
-        found, constraint = dict[int, SplitFactor](), self._constraints.get(node)
-        for factor, number in enumerate(node.classes):
-            for axis, outer in (
-                self._moved.on.get(number, ()) if not constraint or factor in constraint.open_dims else ()
-            ):
-                if axis in axes and node.rule.can_split(factor, outer, self._grid.sizes[axis]):
-                    found.setdefault(axis, SplitFactor(factor, outer))
-        return found if len(found) == len(axes) else {}
+    def _crowds(self, node: Node, choice: SplitFactor) -> bool:
+        """Whether another axis could then not make its only move there. The node stays a seed, and finds another place."""
+        others = (
+            (axis, own[0]) for axis, own in self.moved.get(node, {}).items() if axis != self.axis and len(own) == 1
+        )
+        sizes, mine = self.marks.grid.sizes, (Split(*choice), self.axis)
+        return not all(nests([mine, (Split(*other), axis)], sizes) for axis, other in others)
 
 
-def _ports_beside(node: Node, graph: StrategyGraph) -> Iterator[Node]:
-    for value in (*node.reads, *node.writes):
-        ends = [graph.writer[value], *graph.readers.get(value, ())] if value in graph.writer else []
-        yield from (other for other, _ in ends if other.kind is Kind.PORT)
+def _best(floods: list[Flood], seeds: dict[Node, Stake]) -> list[Flood]:
+    """The flood that reaches most of what is at stake; and, if it gathers what it splits, the one that sends least."""
+
+    def merit(flood: Flood) -> tuple[float, ...]:
+        stakes = (seeds[node] for node in flood.choices if node in seeds)
+        return *map(math.fsum, zip(*stakes)), -_sent(flood), len(flood.choices)
+
+    if not floods:
+        return []
+    best = max(floods, key=merit)
+    return [best, min(floods, key=_sent)] if any(node.rule.heavy for node, _ in _regathered(best)) else [best]
+
+
+def _regathered(flood: Flood) -> Iterator[tuple[Node, Value]]:
+    """The operands that the flood splits and also needs whole, as `x @ x.T` does when it is split by rows."""
+    for node, choice in flood.choices.items():
+        for value, dims in zip(node.reads, node.rule.operands):
+            if value in flood.splits and not node.rule.split_of(dims, *choice):
+                yield node, value
+
+
+def _sent(flood: Flood) -> float:
+    """A rough count of the bytes that are gathered, summed or exchanged inside a flood."""
+    unfree = [n for n, (factor, _) in flood.choices.items() if factor in n.rule.reduced or factor in n.rule.exchanged]
+    values = [*_regathered(flood), *((node, value) for node in unfree for value in node.writes)]
+    return sum(node.weight * value.nbytes for node, value in values)
 
 
 def _classes(node: Node) -> frozenset[int]:
     return frozenset(number for number, size in zip(node.classes, node.rule.sizes) if size > 1)
-
-
-def _may_move(node: Node) -> bool:
-    """A user's kernel may fail on small shards, so it gets only the splits that were asked for."""
-    return node.kind in (Kind.OP, Kind.PORT) and not (node.manual or node.crossing or node.rule.body)

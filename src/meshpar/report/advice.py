@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from meshpar.cost.traffic import Collective
+from meshpar.graph.ir import SCAN
 from meshpar.mesh.process_mesh import process_count
 from meshpar.pictures.ranks import counted
 from meshpar.planner.strategy_graph import Node
@@ -14,10 +15,11 @@ from meshpar.program import Reshard
 from meshpar.report.alternatives import change, is_worth_changing, replanned
 from meshpar.report.axis_order import better_order
 from meshpar.report.blame import costly_annotations, nearby
+from meshpar.report.gathers import forced_gathers
 from meshpar.report.origins import described
 from meshpar.report.spreads import worth_spreading
 from meshpar.report.summary import Summary
-from meshpar.report.units import in_bytes, in_flops, in_seconds
+from meshpar.report.units import in_bytes, in_flops, in_seconds, type_text
 from meshpar.source import Line
 
 _REPEATED_SHARE, _REPEATED_TIME = 0.02, 0.05
@@ -32,7 +34,16 @@ class Advice(NamedTuple):
 
 def advice(summary: Summary) -> list[Advice]:
     found = [Advice(title, text, summary.line) for title, text in summary.notices()]
-    for sort in (_no_hardware, _axis_order, _schedule, _without_rules, _costly_annotations, _replicated, _repeated):
+    for sort in (
+        _no_hardware,
+        _axis_order,
+        _schedule,
+        _without_rules,
+        _gathers,
+        _costly_annotations,
+        _replicated,
+        _repeated,
+    ):
         found += list(sort(summary))[:_MOST_OF_A_SORT]
     return found
 
@@ -47,7 +58,7 @@ def _without_rules(summary: Summary) -> Iterator[Advice]:
             and (node := _first_without_rule(summary, reshard))
             and node.op
         ):
-            key = (node.op.name, node.rule.limit, node.op.site.line_or(summary.line))
+            key = (node.op.title, node.rule.limit, node.op.site.line_or(summary.line))
             sent.setdefault(key, []).append(collective)
     for (name, reason, line), own in sorted(sent.items(), key=lambda item: -sum(c.bytes_sent for c in item[1])):
         total = in_bytes(sum(c.bytes_sent for c in own))
@@ -60,6 +71,23 @@ def _first_without_rule(summary: Summary, reshard: Reshard) -> Node | None:
     nodes = nearby(summary, summary.planned.completion.needed_by[reshard], onwards=True)
     size = math.prod(reshard.source.value.shape)
     return next((n for n in nodes if n.rule.limit and any(math.prod(v.shape) >= size for v in n.reads)), None)
+
+
+def _gathers(summary: Summary) -> Iterator[Advice]:
+    for (op, value, dim, free), own in forced_gathers(summary):
+        axes = " and ".join(map(repr, summary.grid.parents_of(own[0].axes)))
+        needs = "steps through" if op.name == SCAN else "needs all of"
+        if free:
+            fix = (
+                f"It can be split along dimension {' or '.join(map(str, free))}: put {axes} there with mp.shard_tensor"
+            )
+        else:
+            fix = "It has no other dimension to split: give it several independent problems at once, or keep it small"
+        text = (
+            f"{op.name} {needs} dimension {dim} of {type_text(value)}, so the devices along {axes} gather it, at "
+            f"{in_bytes(sum(c.bytes_sent for c in own))} each, and all do the same. {fix}."
+        )
+        yield Advice("Large gather", text, op.site.line_or(summary.line))
 
 
 def _costly_annotations(summary: Summary) -> Iterator[Advice]:

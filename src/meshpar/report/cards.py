@@ -10,6 +10,7 @@ from meshpar.pictures.ranks import counted
 from meshpar.pictures.streams import COLUMNS, Busy, streams_picture
 from meshpar.report.activity import STREAMS, activities, track_name
 from meshpar.report.kinds import KINDS
+from meshpar.report.padding import padded_sizes
 from meshpar.report.summary import Summary
 from meshpar.report.units import in_bytes, in_flops, in_seconds
 
@@ -89,9 +90,12 @@ def _links_card(summary: Summary) -> Markup:
 
 
 def _work_card(summary: Summary) -> Markup:
-    repeated, useful = summary.repeated_flops, summary.flops - summary.repeated_flops
+    repeated, padding = summary.repeated_flops, summary.padding_flops
+    useful = summary.flops - repeated - padding
     parts = [("grey", useful, f"useful {in_flops(useful)}"), ("pink", repeated, f"repeated {in_flops(repeated)}")]
     parts = [part for part in parts if part[1]]
+    if sizes := padded_sizes(summary):
+        parts.append(("orange", padding, f"padding {in_flops(padding)}: {sizes}"))
     return _card("div.card", "Repeated work", f"{repeated / (summary.flops or 1):.0%}", "of matmuls", parts)
 
 

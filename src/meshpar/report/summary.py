@@ -4,9 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
+from meshpar.annotate.kernel_call import kernel_p
 from meshpar.cost.estimate import Estimate
 from meshpar.cost.fusion import local_bytes
 from meshpar.cost.replay import COMMUNICATION
+from meshpar.graph.ir import RESIZE
 from meshpar.graph.site import NOWHERE
 from meshpar.layout.layout import splits
 from meshpar.planned import Planned
@@ -139,14 +141,16 @@ class Summary(Estimate):
         """Each kernel that an axis reaches and cannot split, once for its line."""
         completion, grid, found = self.planned.completion, self.grid, {}
         for node, offered in completion.solution.costs.offered.items():
-            if node.op is None or not node.rule.limit or not is_kernel(node.op.name):
+            if node.op is None or not node.rule.limit or not is_kernel(node.op.title):
+                continue
+            if node.op.name == RESIZE and node.op.title != kernel_p.name:
                 continue
             marks = completion.candidates.marks
             reached = {mark.axis for v in node.reads for dim in range(len(v.shape)) for mark in marks.at(v, dim)}
             own = grid_axes(node.manual, grid, node.op).values() if node.manual else ()
             reached -= {*grid.mpmd, grid.time, *(axis for axes in own for axis in axes)}
             if axes := sorted(axis for axis in reached if not any(one.choices[axis] for one in offered.all)):
-                found[f"{node.op.name} at {node.op.site.line_or(self.planned.line)}", node.rule.limit] = axes
+                found[f"{node.op.title} at {node.op.site.line_or(self.planned.line)}", node.rule.limit] = axes
         for (subject, limit), axes in found.items():
             names = " and ".join(map(repr, grid.describe(axes)))
             yield f"{subject} runs on replicated operands on every device along {names}: {limit}."

@@ -11,6 +11,7 @@ from meshpar.pictures.ranks import counted
 from meshpar.pipeline.schedule import actions, schedule
 from meshpar.report import listing, tree
 from meshpar.report.advice import Advice
+from meshpar.report.padding import padded_sizes, padding_waste
 from meshpar.report.summary import Summary
 from meshpar.report.units import in_bytes, in_flops, in_runs, in_seconds, type_text
 
@@ -79,6 +80,8 @@ def _verdict(summary: Summary) -> Iterator[Text]:
             (*sent[:2], sent[2] + ": {}; by {}".format(*amounts) * bool(summary.groups)),
         ]
     rows.append(("repeats", in_flops(summary.repeated_flops), f"of its {in_flops(summary.flops)} in matmuls"))
+    if sizes := padded_sizes(summary):
+        rows.append(("pads", sizes, f"rows{f', which wastes {padding_waste(summary)}' * bool(summary.flops)}"))
     for verb, figure, rest in rows:
         yield Text.assemble(f"  {verb} ", (figure, "bold"), printable(f" {rest}"))
     if pipelined := summary.planned.pipelined:

@@ -102,7 +102,7 @@ def tensors(planned: Planned, completed: bool) -> Tensors:
         value = buffer.value
         attr = attr_of(buffer, grid, bool(annotation)) if completed else _as_given(annotation, value, grid.mesh)
         line = annotation.line if annotation else planned.line
-        views[name] = TensorView(value.shape, value.dtype, line.in_full, attr)
+        views[name] = TensorView(value.unpadded_shape, value.dtype, line.in_full, attr)
     return Tensors(views, {path: leaf.path for leaf in planned.boundary.leaves for path in leaf.paths[1:]})
 
 

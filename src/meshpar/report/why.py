@@ -32,7 +32,9 @@ def why(summary: Summary, key: str) -> Explanation:
     buffer, annotation = views.named_buffers(summary.planned)[name]
     story = _Story(summary, buffer, annotation)
     lines = [f"{name}, {type_text(buffer.value)}, lies as {tensors[name].dist_attr}."]
-    lines += [f"  {line}" for line in (*story.axes(), *story.moves(), *story.meetings(), *story.reshards())]
+    lines += [
+        f"  {line}" for line in (*story.padding(), *story.axes(), *story.moves(), *story.meetings(), *story.reshards())
+    ]
     return Explanation("\n".join(map(printable, lines)))
 
 
@@ -58,6 +60,23 @@ class _Story:
                     found += [written for written in node.writes if written not in found]
         return found
 
+    def padding(self) -> Iterator[str]:
+        for dim, extent in enumerate(self._value.extents):
+            if extent.is_padded:
+                yield f"Dim {dim} is padded from {extent.rows:,} to {extent.size:,}, so that its axes divide it."
+
+    def _uneven(self, axis: int) -> str | None:
+        """Why an axis that an annotation puts on a dimension is not there."""
+        own, value = self._annotation, self._value
+        for dim in (
+            split.dim for a, split in (constraint_of(own, value, self._grid).uneven if own else ()) if a == axis
+        ):
+            if own and axis not in self._grid.mpmd and not self._writer.op:
+                return (
+                    f"{_given(own)} puts it on dim {dim}, of size {value.shape[dim]:,}, but only the step can pad that"
+                )
+        return None
+
     def axes(self) -> Iterator[str]:
         grid = self._grid
         for name in grid.spans:
@@ -73,6 +92,9 @@ class _Story:
         if isinstance(placement, Partial):
             site = self._completion.solution.maker(self._value, axis)
             yield f"holds the terms of a {placement} that began at {site.line_or(self._summary.line)}."
+        elif uneven := self._uneven(axis):
+            yield f"splits dim {placement.dim} where it is stored:" if placement else "divides no dimension of it:"
+            yield f"{uneven}."
         elif not isinstance(placement, Split):
             yield from self._why_replicated(axis)
         else:
@@ -143,7 +165,7 @@ class _Story:
 
     def _moved(self, node: Node) -> list[int]:
         chosen, offered = self._completion.solution.chosen[node], self._completion.candidates.moved.get(node, {})
-        return [axis for axis, choice in offered.items() if chosen.choices[axis] == choice]
+        return [axis for axis, choices in offered.items() if chosen.choices[axis] in choices]
 
     def moves(self) -> Iterator[str]:
         first: dict[str, Node] = {}

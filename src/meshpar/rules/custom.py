@@ -125,7 +125,7 @@ def _kernel(op: Op) -> Rule:
     elif any(inner.name == "ffi_call" for inner in unsplit.walk()):
         flops = _matmul_flops(kernel.operands, kernel.results)
     communicates = any(axis_names(inner.params) for inner in unsplit.walk())
-    facts = {"body": body, "flops": flops, "heavy": flops is not None, "communicates": communicates}
+    facts: dict[str, Any] = {"body": body, "flops": flops, "heavy": flops is not None, "communicates": communicates}
     names = names_in([*kernel.operands, *kernel.results]).keys()
     facts |= {"padded": call_on_rows, "unpadded": names - kernel.independent}
     return _from_factors(op, kernel.operands, kernel.results, **facts)
