@@ -27,7 +27,7 @@ SAMPLE_TOKENS = 32
 
 def loss_fn(config, params, batch):
     with jax.default_matmul_precision("highest"):  # so that accelerators, too, can be compared with one device
-        logits = model.logits(config, params, model.features(config, params, batch[:, :-1]))
+        logits = model.logits(params, model.features(config, params, batch[:, :-1]))
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
 

@@ -11,12 +11,9 @@ from flax.traverse_util import unflatten_dict
 from safetensors.numpy import load_file
 
 FILES = ["config.json", "model.safetensors"]
-# GPT-2 has 50,257 words, which no mesh divides. Rows of zeros fill the table up, and their logits are masked.
-VOCABULARY_MULTIPLE = 128
 
 
 class Config(NamedTuple):
-    vocab_size: int
     n_positions: int
     n_layer: int
     n_head: int
@@ -35,7 +32,6 @@ def load(folder: Path) -> tuple[Config, dict]:
     unused = (".attn.bias", ".attn.masked_bias", "lm_head.weight")  # causal masks, and a copy of the tied table
     stored = load_file(folder / "model.safetensors").items()
     flat = {k.removeprefix("transformer."): np.asarray(v, np.float32) for k, v in stored if not k.endswith(unused)}
-    flat["wte.weight"] = np.pad(flat["wte.weight"], ((0, -config.vocab_size % VOCABULARY_MULTIPLE), (0, 0)))
     return config, unflatten_dict(flat, sep=".")
 
 
@@ -67,10 +63,9 @@ def features(config, params, tokens):
     return norm(config, params["ln_f"], x)
 
 
-def logits(config, params, x):
+def logits(params, x):
     """From `features`, through the table that also embeds the tokens."""
-    table = params["wte"]["weight"]
-    return jnp.where(jnp.arange(len(table)) < config.vocab_size, x @ table.T, -1e30)
+    return x @ params["wte"]["weight"].T
 
 
 def generate(config, length, params, prompt, key):
@@ -78,7 +73,7 @@ def generate(config, length, params, prompt, key):
 
     def extend(position, tokens):
         last = features(config, params, tokens[None])[0, position - 1]
-        scores, words = jax.lax.top_k(logits(config, params, last), 20)
+        scores, words = jax.lax.top_k(logits(params, last), 20)
         choice = jax.random.categorical(jax.random.fold_in(key, position), scores / 0.7)
         return tokens.at[position].set(words[choice])
 

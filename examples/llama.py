@@ -79,22 +79,6 @@ def packed_batches(documents, end_token, rows, context):
         yield {"tokens": tokens, "targets": targets, "segments": segments, "positions": positions}
 
 
-def check_sizes(config, options):
-    splits = [
-        (f"--pp {options.pp}", options.pp, config.layers, "layers"),
-        (f"--tp {options.tp}", options.tp, config.key_heads, "key heads"),
-        (f"--tp {options.tp}", options.tp, config.hidden, "hidden units"),
-        (f"--tp {options.tp}", options.tp, config.words, "words"),
-    ]
-    for option, parts, size, what in splits:
-        if size % parts:
-            raise ValueError(f"{option} does not divide the model's {size} {what}")
-    if options.batch % (slices := options.dp * options.microbatches):
-        raise ValueError(f"--batch {options.batch} is not a multiple of --dp times --microbatches, which is {slices}")
-    if options.context > config.positions:
-        raise ValueError(f"--context is {options.context}, but the model has {config.positions} positions")
-
-
 def fine_tune(model, batches, write, mesh, hardware, options):
     def with_optimizer(model):
         adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(options.learning_rate))
@@ -124,7 +108,8 @@ def run(options):
     texts = read_documents(options.text)
     model, tokenizer = fine_tuning.load(options.model, llama_model.FILES, llama_model.load)
     config = model.config
-    check_sizes(config, options)
+    if options.context > config.positions:
+        raise ValueError(f"--context is {options.context}, but the model has {config.positions} positions")
     documents = [encoded.ids for encoded in tokenizer.encode_batch(texts) if encoded.ids]
     if not documents:
         raise ValueError(f"{options.text} has no text")

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, seed, settings
 from random_programs import SETTINGS, check, pipelines, programs
 from rule_cases import CASES
-from rule_checks import check_rules
+from rule_checks import check_padding, check_rules
 
 PROGRAMS, PIPELINES, ROUND = 5000, 500, 50
+EVEN_AND_ODD = pytest.mark.parametrize("odd", [False, True], ids=["even", "odd"])
 
 
 @pytest.fixture(autouse=True)
@@ -16,19 +17,28 @@ def free_compiled_programs():
     jax.clear_caches()
 
 
+@EVEN_AND_ODD
 @pytest.mark.parametrize("number", range(1, 1 + PROGRAMS // ROUND))
-def test_round_of_random_programs(number):
-    seed(number)(settings(SETTINGS, max_examples=ROUND)(given(programs())(lambda program: check(program))))()
+def test_round_of_random_programs(number, odd):
+    run = given(programs(odd=odd))(lambda program: check(program))
+    seed(number)(settings(SETTINGS, max_examples=ROUND)(run))()
 
 
+@EVEN_AND_ODD
 @pytest.mark.parametrize("number", range(1, 1 + PIPELINES // ROUND))
-def test_round_of_random_pipelines(number):
+def test_round_of_random_pipelines(number, odd):
     def run(drawn):
         check(*drawn[:2], pipeline=drawn[2])
 
-    seed(number)(settings(SETTINGS, max_examples=ROUND)(given(pipelines())(run)))()
+    seed(number)(settings(SETTINGS, max_examples=ROUND)(given(pipelines(odd=odd))(run)))()
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_rule_under_every_strategy(name):
     check_rules(*CASES[name], every_strategy=True)
+
+
+@pytest.mark.parametrize("dim", [0, 2])
+@pytest.mark.parametrize("name", CASES)
+def test_padding_along_other_dimensions(name, dim):
+    check_padding(*CASES[name], dim=dim)

@@ -1,11 +1,13 @@
 """Runs each op of a function under the strategies that the planner finds for it, and compares with the unsharded op."""
 
 import random
+import warnings
 from dataclasses import replace
 
 import jax
 import numpy as np
 from pieces import assert_same, compile_on_pieces, cut, is_key, joined, raw
+from poison import poisoned_padding
 
 import meshpar as mp
 from meshpar.graph.evaluate import apply, evaluate
@@ -111,3 +113,20 @@ def check_rules(names, fn, *args, every_strategy=False, in_branch=False):
             want = np.asarray(raw(result))
             for got in joined(next(found), want.shape, layout, sizes):
                 assert_same(got, want, f"{op.name} {op.inputs} {op.params} under {chosen}")
+
+
+def check_padding(names, fn, *args, dim):
+    """Runs `fn` with this dimension of each argument split five ways, and NaN in the padding."""
+    mesh = mp.ProcessMesh.grid(a=5)
+
+    def split(x):
+        spec = ["a" if d == min(dim, x.ndim - 1) else mp.ANY for d in range(x.ndim)]
+        return mp.shard_tensor(x, spec) if x.dtype != jax.dtypes.float0 else x
+
+    def annotated(*args):
+        return jax.tree.map(split, fn(*map(split, args)))
+
+    with poisoned_padding(), warnings.catch_warnings(action="ignore", category=mp.ShardingWarning):
+        found = mp.jit(annotated, mesh)(*args)
+    for got, want in zip(jax.tree.leaves(found), jax.tree.leaves(jax.jit(fn)(*args)), strict=True):
+        assert_same(np.asarray(raw(got)), np.asarray(raw(want)), f"{names} with dimension {dim} padded")

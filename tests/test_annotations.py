@@ -62,7 +62,6 @@ def test_only_open_dimensions_are_completed(spec, completed):
         (["dp"], r"rank 1.*\(6, 16\) has rank 2.*end it with"),
         (["dp", None, None, ...], "rank 3"),
         (P("dp", None, None), "rank 3"),
-        (["tp", None], "size 6, which tp=4 does not divide; pad it to 8"),
         ("dp", "(not a spec; write a list|one spec an argument)"),
         (("dp", None), "not a spec; write a list"),
         ([..., "tp"], "may only come last"),

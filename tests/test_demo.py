@@ -144,7 +144,6 @@ def test_resumes_after_a_kill_and_refuses_a_damaged_checkpoint(tmp_path, capsys)
         ("--checkpoint=", "expected a folder"),
         ("--checkpoint gs://bucket/run", "expected a local folder"),
         ("--mesh dp=2,dp=2", "given twice"),
-        ("--mesh tp=3", "does not divide the model's 8 attention heads"),
         ("--mesh dp=1000", "needs 1000 devices"),
         ("--text missing", "cannot read 'missing': No such file"),
         ("--text .", "cannot read '.'"),

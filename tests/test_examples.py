@@ -71,7 +71,7 @@ def test_gpt2_plans_for_the_hardware_that_is_named(folder, capsys):
 
 def test_gpt2_gives_its_padding_no_probability(folder):
     config, params = gpt2_model.load(folder)
-    probabilities = jax.nn.softmax(gpt2_model.logits(config, params, normal(WIDTH)))
+    probabilities = jax.nn.softmax(gpt2_model.logits(params, normal(WIDTH)))
     assert probabilities.shape == (128,)
     assert not np.any(probabilities[WORDS:])
 

@@ -179,9 +179,6 @@ def test_documents_are_read_as_windows_saves_them(tmp_path):
 @pytest.mark.parametrize(
     ("extra", "changes", "message"),
     [
-        (["--tp", "4", "--dp", "1"], {}, "--tp 4 does not divide the model's 2 key heads"),
-        (["--pp", "4", "--dp", "1"], {}, "--pp 4 does not divide the model's 2 layers"),
-        (["--batch", "6"], {}, "--batch 6 is not a multiple of --dp times --microbatches"),
         (["--context", "41"], {}, "--context is 41, but the model has 40 positions"),
         (["--prompt", "w1 " * 9], {}, "--prompt has 9 tokens; give 1 to 8"),
         (["--prompt="], {}, "--prompt has 0 tokens"),

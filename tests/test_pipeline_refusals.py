@@ -11,7 +11,6 @@ from jax.experimental import sparse
 
 import meshpar as mp
 from helpers import assert_close, normal, plain
-from pipeline_models import stack_loss, stack_params, token_batch
 
 grid = mp.ProcessMesh.grid
 PARAMS, BATCH = [normal(4, 4, seed=i) for i in range(4)], normal(16, 4)
@@ -164,13 +163,6 @@ def test_a_batch_of_scalars_and_keys():
     step = mp.jit(lambda w, batch: w * batch[0], grid(pp=2), pipeline=mp.Pipeline(2))
     with pytest.raises(mp.ShardingError, match="only scalars and keys"):
         step.plan(BATCH, (1.0, jax.random.key(0)))
-
-
-def test_a_stack_that_the_stages_do_not_divide():
-    specs = {"params/layers/*": ["pp", ...]}
-    step = mp.jit(stack_loss(), grid(pp=2), specs=specs, pipeline=mp.Pipeline(2, virtual_stages=2))
-    with pytest.raises(mp.ShardingError, match="runs 6 layers, which 4 stages do not divide; use 8"):
-        step.plan(stack_params(6), token_batch())
 
 
 @pytest.mark.parametrize(

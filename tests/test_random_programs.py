@@ -18,14 +18,14 @@ from meshpar.planner.solve import Bounds
 
 @seed(0)
 @settings(SETTINGS, max_examples=60)
-@given(programs())
+@given(programs() | programs(odd=True))
 def test_random_program_equals_one_device(program):
     check(program)
 
 
 @seed(0)
 @settings(SETTINGS, max_examples=25)
-@given(pipelines())
+@given(pipelines() | pipelines(odd=True))
 def test_random_pipeline_equals_the_full_batch(drawn):
     program, function, pipeline = drawn
     check(program, function, pipeline=pipeline)

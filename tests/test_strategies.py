@@ -58,7 +58,6 @@ def test_counts_survive_grad_and_vmap():
         ({"strategy": ((2, 2), (4, 1))}, "dimension 1 of argument 0 2 ways and dimension 0 of argument 1 4 ways"),
         ({"strategy": ((8, 1), (1, 2))}, "splits 16 ways, which does not fit the 8 ranks"),
         ({"strategy": ((1, 3), (3, 1))}, "splits 3 ways, which does not fit the 8 ranks"),
-        ({"strategy": ((1, 1), (1, 8))}, "size 4, which 8 does not divide; pad it to 8"),
         ({"strategy": ((2,), (1, 1))}, r"has shape \(8, 12\); give one count a dimension"),
         ({"strategy": (2, 1)}, "a positive count for each dimension"),
         ({"strategy": ((2, 1), (1, 1)), "in_specs": (None, None)}, "keep one"),

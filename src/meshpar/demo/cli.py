@@ -15,7 +15,7 @@ from rich.console import Console
 import meshpar as mp
 from meshpar.demo import data
 from meshpar.demo.checkpoints import CheckpointError, open_checkpoints
-from meshpar.demo.model import CONTEXT, HEADS
+from meshpar.demo.model import CONTEXT
 from meshpar.demo.train import SPECS, Mismatch, train
 from meshpar.hardware.chips import CHIPS
 
@@ -55,8 +55,6 @@ def parse_mesh(text: str) -> dict[str, int]:
         if match[1] in sizes:
             raise argparse.ArgumentTypeError(f"axis {match[1]!r} is given twice")
         sizes[match[1]] = int(match[2])
-    if HEADS % sizes.get("tp", 1):
-        raise argparse.ArgumentTypeError(f"tp={sizes['tp']} does not divide the model's {HEADS} attention heads")
     return sizes
 
 

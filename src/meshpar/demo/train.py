@@ -81,8 +81,7 @@ def train(
     pipeline = mp.Pipeline(microbatches, batch="batch") if microbatches else None
     step = mp.jit(train_step, mesh, specs=specs, pipeline=pipeline, hardware=hardware, donate_argnums=(0, 1))
 
-    slices = dict(zip(mesh.dim_names, mesh.shape)).get("dp", 1) * (microbatches or 1)
-    batch_at = partial(data.batch_at, text, slices * math.ceil(BATCH / slices), CONTEXT)
+    batch_at = partial(data.batch_at, text, BATCH, CONTEXT)
     key, batch = jax.random.key(0), batch_at(1)
     shapes = jax.eval_shape(init, key)
     plan = step.plan(*shapes, batch)

@@ -10,7 +10,7 @@ from meshpar.layout.layout import Split
 from meshpar.layout.traffic import ALL_GATHER
 from meshpar.planner.strategy_graph import Node
 from meshpar.program import Reshard
-from meshpar.report.blame import is_weight, nearby
+from meshpar.report.blame import nearby
 from meshpar.report.summary import Summary
 
 _SHARE_OF_TRAFFIC, _SHARE_OF_MEMORY = 0.2, 0.05
@@ -40,11 +40,7 @@ def forced_gathers(summary: Summary) -> list[tuple[Gather, list[Collective]]]:
 
 def _causes(summary: Summary, reshard: Reshard) -> Iterator[Gather]:
     source, split = reshard.source.value, reshard.source.layout[reshard.hop.axes[0]]
-    if (
-        source.nbytes < _SHARE_OF_MEMORY * summary.peak_memory
-        or is_weight(summary, source)
-        or not isinstance(split, Split)
-    ):
+    if source.nbytes < _SHARE_OF_MEMORY * summary.peak_memory or not isinstance(split, Split):
         return
     completion = summary.planned.completion
     classes, axis = completion.candidates.marks.classes, reshard.hop.axes[0]

@@ -118,7 +118,11 @@ class _Story:
                 return f"since the ranks of the pipeline at {line} share its storage"
             return f"for the Spread({self._grid.parents[axis]!r}) in the specs at {line}"
         origin = self._completion.candidates.spreading.origin.get((self._value, axis))
-        return f"to match {origin.leaf.path}, which is spread at {line}" if origin and origin.leaf else None
+        return (
+            f"to match {origin.leaf.path}, which is stored so for the specs at {line}"
+            if origin and origin.leaf
+            else None
+        )
 
     def _why_replicated(self, axis: int) -> Iterator[str]:
         value, leaf = self._value, self._writer.leaf

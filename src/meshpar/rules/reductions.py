@@ -132,10 +132,8 @@ def _top_k(op: Op) -> Rule:
     along = dims[op.params["axis" if op.name == "top_k" else "reduction_dimension"]]
     results = [[None if dim == along else dim for dim in dims]] * 2
     if op.name == "top_k":
-        # A negative NaN ranks below minus infinity, so no fill is sure to come last.
-        return make_rule(
-            op, [dims], results, exchanged=[along], unpadded=[along], local=_top_k_locally, padded=Padded.bind
-        )
+        forms: dict[str, Any] = {"local": _top_k_locally, "padded": _top_k_of_rows}
+        return make_rule(op, [dims], results, exchanged=[along], positional=[along], **forms)
     return make_rule(op, [dims], results, replicated=[along])
 
 
@@ -154,3 +152,25 @@ def _top_k_locally(local: Local, x: Array) -> list[Array]:
     )
     values, winners = local.op.bind(values)
     return [values, jnp.take_along_axis(indices, winners, dim)]
+
+
+def _top_k_of_rows(padded: Padded, x: Value) -> list[Value]:
+    """A negative NaN ranks below minus infinity, so floats are ranked as integers, where the least fill is known."""
+    dim, dtype, k = padded.op.params["axis"] % len(x.shape), x.dtype, padded.op.params["k"]
+    if dim not in padded.dims():
+        return padded.bind(x)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return padded.bind(*padded.neutral([x], identity(Partial.MAX, dtype)))
+    if dtype.itemsize < 2:
+        raise Unsupported
+    bits = np.dtype(f"int{8 * dtype.itemsize}")
+
+    def ordered(x: Array) -> Array:
+        return jnp.where(x < 0, x ^ np.iinfo(bits).max, x)
+
+    def top_k(ranks: Array) -> list[Array]:
+        values, indices = lax.top_k(ranks, k, axis=dim)
+        return [lax.bitcast_convert_type(ordered(values), dtype), indices]
+
+    ranks = padded.spell(lambda x: ordered(lax.bitcast_convert_type(x, bits)), x)
+    return padded.spell(top_k, *padded.neutral(ranks, np.iinfo(bits).min))
