@@ -15,6 +15,7 @@ from meshpar.hardware.hardware import Hardware
 from meshpar.layout.grid import Grid
 from meshpar.layout.spec import ANY, Spec
 from meshpar.mesh import ProcessMesh
+from meshpar.passes.in_place import keep_rows_in_place
 from meshpar.passes.padding import pad_uneven_slices
 from meshpar.passes.split_counts import resolve_split_counts
 from meshpar.pipeline.build import Pipelined, build_pipeline, pipeline_grid
@@ -85,6 +86,7 @@ def plan(traced: Traced, config: Config) -> Planned:
     boundary.new_state = {} if pipeline else pair_new_state(traced)
     resolve_split_counts(block, boundary, grid, rules)
     _revise(block, boundary, config.revise, traced.line)
+    keep_rows_in_place(block, boundary, grid, rules)
     pad_uneven_slices(block, boundary, grid, rules)
     batch = _batch_leaves(traced.call, pipeline, traced.line) if pipeline else []
     pipelined = build_pipeline(block, boundary, batch, pipeline, grid, rules) if pipeline else None

@@ -56,7 +56,7 @@ def batch_row_indices(op: Op, outer: Mapping[Value, Value], evaluator: Evaluator
     if op.name != "gather" and not op.name.startswith("scatter"):
         return None
     (operand, indices, *_), (_, collapsed, index_map, _, index_batch) = op.inputs, op.params["dimension_numbers"]
-    given, found = _columns(outer.get(indices, indices)), dict[int, Groups]()
+    given, found = index_columns(outer.get(indices, indices)), dict[int, Groups]()
     for n, dim in enumerate(index_map):
         taken = [*index_batch, *(groups.along for groups in found.values())]
         free = {d: size for d, size in enumerate(indices.shape[:-1]) if d not in taken}
@@ -66,7 +66,7 @@ def batch_row_indices(op: Op, outer: Mapping[Value, Value], evaluator: Evaluator
     return _batched(op, found, [] if indices in outer else given) if found else None
 
 
-def _columns(indices: Value) -> list[Value]:
+def index_columns(indices: Value) -> list[Value]:
     """A tensor for each indexed dimension; none if they cannot be told apart."""
     joined, count = indices.producer, indices.shape[-1]
     if count == 1:

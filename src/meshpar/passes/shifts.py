@@ -12,6 +12,7 @@ from typing import NamedTuple
 from jax import lax
 
 from meshpar.graph.ir import SHIFT, Op, Value
+from meshpar.graph.site import Site
 
 
 class Piece(NamedTuple):
@@ -64,19 +65,23 @@ def fuse_shifts(op: Op) -> Op | None:
     (result,), dim = op.outputs, _moved_dim(op)
     if dim is None:
         return None
-    pieces = _pieces(result, dim)
+    pieces = pieces_of(result, dim)
+    return shift_of(pieces, dim, result, op.site) if any(p.source.shape == result.shape for p in pieces) else None
+
+
+def shift_of(pieces: Sequence[Piece], dim: int, result: Value, site: Site) -> Op:
     sources = list(dict.fromkeys(piece.source for piece in pieces))
-    if not any(source.shape == result.shape for source in sources):
-        return None
     layout = tuple((sources.index(source), start, length) for source, start, length in pieces)
-    return Op(SHIFT, sources, [result], {"dimension": dim, "pieces": layout}, op.site)
+    return Op(SHIFT, sources, [result], {"dimension": dim, "pieces": layout}, site)
 
 
 def _moved_dim(op: Op) -> int | None:
     """The one dimension along which `op` takes or places rows."""
     if op.name in ("concatenate", "split", SHIFT):
         return op.params["axis" if op.name == "split" else "dimension"]
-    if op.name == "pad":
+    if op.name == "rev":  # One row is its own mirror image.
+        dims = [dim for dim in op.params["dimensions"] if op.inputs[0].shape[dim] == 1 == len(op.params["dimensions"])]
+    elif op.name == "pad":
         config = op.params["padding_config"]
         dims = [] if any(edges[2] for edges in config) else [d for d, edges in enumerate(config) if any(edges)]
     elif op.name == "slice" and all(stride == 1 for stride in op.params["strides"] or ()):
@@ -110,8 +115,11 @@ def _update_start(op: Op, dim: int) -> int | None:
     return start if start is not None and 0 <= start <= op.inputs[0].shape[dim] - update.shape[dim] else None
 
 
-def _pieces(value: Value, dim: int, depth: int = 4) -> list[Piece]:
+def pieces_of(value: Value, dim: int, depth: int = 4) -> list[Piece]:
+    """Where the rows of `value` come from, through as many as `depth` ops."""
     op, size = value.producer, value.shape[dim]
+    if size and (scalar := repeated_scalar(value)):
+        return [Piece(scalar, 0, size)]
     if op is None or not depth or _moved_dim(op) != dim:
         return [Piece(value, 0, size)] if size else []
 
@@ -119,9 +127,9 @@ def _pieces(value: Value, dim: int, depth: int = 4) -> list[Piece]:
         operand = op.inputs[index]
         if not operand.shape:
             return [Piece(operand, 0, length or 0)]
-        return _cut(_pieces(operand, dim, depth - 1), start, operand.shape[dim] - start if length is None else length)
+        return cut(pieces_of(operand, dim, depth - 1), start, operand.shape[dim] - start if length is None else length)
 
-    if op.name == "concatenate":
+    if op.name in ("concatenate", "rev"):
         return [piece for index in range(len(op.inputs)) for piece in rows(index)]
     if op.name == SHIFT:
         return [piece for part in op.params["pieces"] for piece in rows(*part)]
@@ -131,12 +139,19 @@ def _pieces(value: Value, dim: int, depth: int = 4) -> list[Piece]:
         return rows(0, sum(op.params["sizes"][: op.outputs.index(value)]), size)
     if op.name == "pad":
         low, high, _ = op.params["padding_config"][dim]
-        return _cut([*rows(1, 0, max(low, 0)), *rows(0), *rows(1, 0, max(high, 0))], max(-low, 0), size)
+        return cut([*rows(1, 0, max(low, 0)), *rows(0), *rows(1, 0, max(high, 0))], max(-low, 0), size)
     update, start = 2 if op.name == "scatter" else 1, _update_start(op, dim) or 0
     return [*rows(0, 0, start), *rows(update), *rows(0, start + op.inputs[update].shape[dim])]
 
 
-def _cut(pieces: Sequence[Piece], start: int, length: int) -> list[Piece]:
+def repeated_scalar(value: Value) -> Value | None:
+    """The scalar of which `value` is a broadcast."""
+    while value.shape and value.producer and value.producer.name in ("broadcast_in_dim", "reshape", "squeeze"):
+        value = value.producer.inputs[0]
+    return None if value.shape else value
+
+
+def cut(pieces: Sequence[Piece], start: int, length: int) -> list[Piece]:
     kept, offset = [], 0
     for source, first, count in pieces:
         low, high = max(start, offset), min(start + length, offset + count)

@@ -1,0 +1,97 @@
+"""Finds the values that share a dimension, from the op that cuts or joins it to those where it begins and ends."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from meshpar.graph.ir import ANNOTATION, SHARD_MAP, SHIFT, Block, Op, Value
+from meshpar.rules import Rules
+
+_RESIZABLE = {"broadcast_in_dim", "iota", "reshape", "rev", "tile", "slice", "pad", "split", "concatenate", SHIFT}
+_RESIZABLE |= {"dynamic_update_slice", "scatter", "scatter-add", "scatter-sub", "scatter-mul"}
+_RESIZABLE |= {"scatter-min", "scatter-max"}
+"""An op with no local form holds at any size. Of the others, these do once the shapes in their parameters are new."""
+
+
+@dataclass
+class Family:
+    members: dict[Value, int] = field(default_factory=dict)
+    """Each has the dimension here."""
+    cutting: dict[Op, int] = field(default_factory=dict)
+    """These take or place rows along it."""
+    carrying: dict[Op, list[int | None]] = field(default_factory=dict)
+    """These treat each row alike, and may sum them. The list has the dimension of each operand and result."""
+    ends: list[tuple[Op | None, Value]] = field(default_factory=list)
+    """Any other op that reads or writes a member. None stands for the block."""
+    is_tangled: bool = False
+    """A value has the dimension twice."""
+
+
+def cut_dims(op: Op) -> list[int]:
+    """The dimensions along which `op` takes or places runs of rows."""
+    if op.name in ("concatenate", "split", SHIFT):
+        return [op.params["axis" if op.name == "split" else "dimension"]]
+    if op.name == "pad":
+        return [dim for dim, (low, high, gaps) in enumerate(op.params["padding_config"]) if (low or high) and not gaps]
+    if op.name == "slice":
+        sizes = zip(op.inputs[0].shape, op.outputs[0].shape, op.params["strides"] or [1] * len(op.inputs[0].shape))
+        return [dim for dim, (old, new, stride) in enumerate(sizes) if old != new and stride == 1]
+    return []
+
+
+def holds_numbers(op: Op) -> bool:
+    return all(isinstance(value.dtype, np.dtype) and value.nbytes for value in (*op.inputs, *op.outputs))
+
+
+class Relatives:
+    """Finds the families of one block."""
+
+    def __init__(self, block: Block, rules: Rules) -> None:
+        self._rules = rules
+        self._uses = defaultdict[Value, list[tuple[Op | None, int]]](list)
+        for op in block.ops:
+            for i, value in enumerate((*op.inputs, *op.outputs)):
+                self._uses[value].append((op, i))
+        for value in (*block.params, *block.results):
+            self._uses[value].append((None, 0))
+
+    def family(self, first: Value, dim: int, belongs: Callable[[Op, Value, int], bool]) -> Family:
+        """`belongs` says whether an op passes the dimension on to one of its values."""
+        family, worklist = Family({first: dim}), [first]
+        while worklist:
+            value = worklist.pop()
+            dim = family.members[value]
+            for op, i in self._uses[value]:
+                if op is not None and holds_numbers(op) and dim in cut_dims(op):
+                    dims = [dim if other.shape else None for other in (*op.inputs, *op.outputs)]
+                    family.is_tangled |= family.cutting.setdefault(op, dim) != dim or op in family.carrying
+                elif op is not None and (dims := self._carried(op, i, dim)):
+                    family.is_tangled |= family.carrying.setdefault(op, dims) != dims or op in family.cutting
+                else:
+                    family.ends.append((op, value))
+                    continue
+                for other, own in zip((*op.inputs, *op.outputs), dims):
+                    if own is not None and belongs(op, other, own):
+                        worklist += [] if other in family.members else [other]
+                        family.is_tangled |= family.members.setdefault(other, own) != own
+        return family
+
+    def _carried(self, op: Op, tensor: int, dim: int) -> list[int | None]:
+        """The dimension of each operand and result that goes with `tensor`'s; or nothing, if it cannot be resized."""
+        if op.regions or op.effectful or op.mesh or op.name in (ANNOTATION, SHARD_MAP) or not holds_numbers(op):
+            return []
+        rule = self._rules.of(op)
+        tensors = (*rule.operands, *rule.results)
+        factor = tensors[tensor][dim][0]
+        if rule.body or rule.communicates or (rule.local and op.name not in _RESIZABLE):
+            return []
+        is_summed = op.name in ("dot_general", "reduce_sum")
+        if factor in rule.replicated or factor in rule.exchanged or (factor in rule.reduced and not is_summed):
+            return []
+        dims = [next((d for d, factors in enumerate(own) if factor in factors), None) for own in tensors]
+        is_major = all(d is None or own[d][0] == factor for own, d in zip(tensors, dims))
+        is_whole = op.name == "reshape" or all(d is None or len(own[d]) == 1 for own, d in zip(tensors, dims))
+        is_own = dims[len(op.inputs)] is not None or factor in rule.reduced
+        return dims if is_major and is_whole and is_own else []

@@ -1,0 +1,94 @@
+"""Rewrites what cuts or joins a split dimension, so that its rows stay on their devices. Other dimensions stay as written."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+from meshpar.graph.copying import rewrite
+from meshpar.graph.dce import prune
+from meshpar.graph.ir import Block, Op, Value
+from meshpar.layout.grid import Grid
+from meshpar.passes.bounds import Evaluator
+from meshpar.passes.families import Relatives, cut_dims, holds_numbers
+from meshpar.passes.indexing import note_origins
+from meshpar.passes.lattices import as_slices_and_joins, awkward_dims, lattice_of, spaced_apart, spaced_dims, window_of
+from meshpar.passes.parts import InParts
+from meshpar.passes.projections import find_projection, moves_less
+from meshpar.passes.stencils import find_stencil
+from meshpar.planner.propagate import Marks, propagate
+from meshpar.planner.strategy_graph import Boundary, StrategyGraph
+from meshpar.rules import Rules
+
+_MOST_ROUNDS = 12
+"""A round rewrites an op along one dimension."""
+
+
+class _Reached:
+    """Says how annotations split a graph. Finding that out takes time, so it waits until something asks."""
+
+    def __init__(self, block: Block, boundary: Boundary, grid: Grid, rules: Rules) -> None:
+        self._marks: Callable[[], Marks] = functools.cache(
+            lambda: propagate(StrategyGraph(block, boundary, rules), grid)
+        )
+
+    def ways(self, value: Value, dim: int) -> int:
+        marks = self._marks()
+        return marks.grid.size({axis for axis, _ in marks.at(value, dim)}.difference(marks.grid.mpmd))
+
+    def local_bytes(self, value: Value, dim: int) -> float:
+        """What a device would hold of `value` if all its dimensions but `dim` were split."""
+        marks = self._marks()
+        axes = [{axis for axis, _ in marks.at(value, d)} for d in range(len(value.shape))]
+        return value.nbytes / marks.grid.size(set().union(*axes) - axes[dim])
+
+
+def keep_rows_in_place(block: Block, boundary: Boundary, grid: Grid, rules: Rules) -> None:
+    if respelled := dict(_lattices(block, _Reached(block, boundary, grid, rules))):
+        for inner in block.blocks():
+            inner.ops = [new for op in inner.ops for new in (respelled[op]() if op in respelled else [op])]
+        prune(block)
+    for _ in range(_MOST_ROUNDS):
+        reached = _Reached(block, boundary, grid, rules)
+        plans = {inner: _in_parts(inner, reached, grid, rules) for inner in block.blocks()}
+        if not any(plans.values()):
+            return
+        for inner, plan in plans.items():
+            rewrite(inner, lambda op, same, plan=plan: plan[op].replacement(op, same) if op in plan else [op])  # type: ignore[misc]
+        prune(block)
+
+
+def _lattices(block: Block, reached: _Reached) -> Iterator[tuple[Op, Callable[[], list[Op]]]]:
+    outer: dict[Value, Value] = {}
+    evaluator = Evaluator(outer)
+    for op in block.walk():
+        if op.regions:
+            note_origins(op, outer)
+        elif lattice := lattice_of(op, evaluator):
+
+            def is_split(dim: int) -> bool:
+                window_dim = lattice[dim].window_dim or 0
+                return max(reached.ways(op.inputs[0], dim), reached.ways(window_of(op), window_dim)) > 1
+
+            if dims := list(filter(is_split, awkward_dims(op, lattice))):
+                yield op, functools.partial(as_slices_and_joins, op, lattice, dims)
+        elif dims := [dim for dim in spaced_dims(op) if reached.ways(op.inputs[0], dim) > 1]:
+            yield op, functools.partial(spaced_apart, op, dims)
+
+
+def _in_parts(block: Block, reached: _Reached, grid: Grid, rules: Rules) -> dict[Op, InParts]:
+    """What rewrites each op. Of two families that share an op, one waits for the next round."""
+    cuts = [(op, dim) for op in block.ops for dim in cut_dims(op) if holds_numbers(op)]
+    if not cuts:
+        return {}
+    plan, relatives = dict[Op, InParts](), Relatives(block, rules)
+    framed, fused = set[tuple[Value, int]](), set[tuple[Value, int]]()
+    for op, dim in cuts:
+        found: InParts | None = None if op in plan else find_stencil(op, dim, relatives, grid.mesh.size, framed)
+        if not found and op not in plan and (found := find_projection(op, dim, relatives, fused)):
+            found = found if moves_less(found.family, reached.local_bytes) else None
+        if (
+            found
+            and plan.keys().isdisjoint(found.replaced)
+            and reached.ways(*next(iter(found.family.members.items()))) > 1
+        ):
+            plan.update(dict.fromkeys(found.replaced, found))
+    return plan
