@@ -51,7 +51,7 @@ STENCILS = {
     "update slice": lambda u: lax.dynamic_update_slice(u, laplacian(u), (1, 1)),
     "index array": lambda u: u.at[jnp.arange(1, len(u) - 1)].add(u[np.arange(2, len(u))]),
     "boundaries": lambda u: u.at[0].set(u[1]).at[-1, 1:-1].set(1).at[1:-1, 0].set(u[2:, 1]).at[:2].add(u[2:4]),
-    "a box": lambda u: u.at[13:101, 5:40].add(2.0).at[9:70].set(u.mean()),
+    "a box": lambda u: u.at[13:101, 5:40].add(2.0).at[9:70].set(3),
     "every other row": lambda u: u.at[::2].set(jnp.sin(u[1::2])),
     "chessboard": lambda u: u.at[::2, 1::2].add(u[1::2, ::2]),
     "red and black": red_and_black,
@@ -67,3 +67,50 @@ STENCILS = {
     "mirrored convolution": lambda u: convolve(u, "reflect"),
     "strided circular convolution": lambda u: convolve(u, "wrap", 2),
 }
+
+
+def random_stencil(seed):
+    """Cuts, pads, updates and combinations of a grid, drawn at random, that end at the grid's size."""
+
+    def stencil(u):
+        rng, values = np.random.default_rng(seed), [u]
+
+        def pick(options):
+            return options[rng.integers(len(options))]
+
+        def fitted(x, shape):
+            lows = [rng.integers(min(0, new - old), max(0, new - old) + 1) for old, new in zip(x.shape, shape)]
+            if all(old >= new for old, new in zip(x.shape, shape)):
+                return x[tuple(slice(-low, new - low) for low, new in zip(lows, shape))]
+            return lax.pad(x, 0.5, [(low, new - old - low, 0) for low, old, new in zip(lows, x.shape, shape)])
+
+        def places():
+            trimmed = [slice(pick([0, 1, 2]), pick([None, -1, -2]), step) for step in (1, 1, 2)]
+            return pick([slice(None), *trimmed, pick([0, 1, -1, slice(2), slice(-3, None)])])
+
+        def updated(x, y):
+            index = places(), places()
+            shape = x[index].shape
+            new = fitted(y, (1, 1, *shape)[-2:]).reshape(shape) if rng.random() < 0.8 else y[0, 0]
+            return getattr(x.at[index], pick(["set", "add", "subtract", "max"]))(new)
+
+        def convolved(x, y):
+            kernel, edges = y[: pick([1, 2, 3]), :3], rng.integers(3, size=(2, 2)).tolist()
+            return lax.conv(x[None, None], kernel[None, None], (1, 1), edges)[0, 0]
+
+        steps = [
+            updated,
+            updated,
+            convolved,
+            lambda x, y: x[pick([0, 1, 2]) : pick([None, -1]), pick([0, 1]) : pick([None, -2])],
+            lambda x, y: jnp.pad(x, rng.integers(3, size=(2, 2)), pick(MODES)),
+            lambda x, y: jnp.sin(x) * fitted(y, x.shape),
+            lambda x, y: x + fitted(y, x.shape).mean(pick([0, 1]), keepdims=True),
+            lambda x, y: jnp.concatenate([fitted(y, (pick([1, 2]), x.shape[1])), x]),
+            lambda x, y: pick([x.T, x[::-1], jnp.roll(x, 1, 0), x * jnp.arange(len(x))[:, None] / 32]),
+        ]
+        for _ in range(rng.integers(2, 6)):
+            values.append(pick(steps)(values[-1], pick(values)))
+        return fitted(values[-1], u.shape)
+
+    return stencil

@@ -94,4 +94,6 @@ class Relatives:
         is_major = all(d is None or own[d][0] == factor for own, d in zip(tensors, dims))
         is_whole = op.name == "reshape" or all(d is None or len(own[d]) == 1 for own, d in zip(tensors, dims))
         is_own = dims[len(op.inputs)] is not None or factor in rule.reduced
-        return dims if is_major and is_whole and is_own else []
+        # An update or a pad that lacks the dimension in what it places puts that at some rows and not at others.
+        placed = {"dynamic_update_slice": 1, "pad": 0}.get(op.name, 2 if op.name.startswith("scatter") else tensor)
+        return dims if is_major and is_whole and is_own and dims[placed] is not None else []

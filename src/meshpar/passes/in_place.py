@@ -1,19 +1,20 @@
 """Rewrites what cuts or joins a split dimension, so that its rows stay on their devices. Other dimensions stay as written."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
-from meshpar.graph.copying import rewrite
+from meshpar.graph.copying import Renaming, rewrite
 from meshpar.graph.dce import prune
 from meshpar.graph.ir import Block, Op, Value
 from meshpar.layout.grid import Grid
 from meshpar.passes.bounds import Evaluator
 from meshpar.passes.families import Relatives, cut_dims, holds_numbers
 from meshpar.passes.indexing import note_origins
-from meshpar.passes.lattices import as_slices_and_joins, awkward_dims, lattice_of, spaced_apart, spaced_dims, window_of
+from meshpar.passes.lattices import as_slices_and_joins, awkward_dims, lattice_of, spaced_apart, spaced_dims
 from meshpar.passes.parts import InParts
-from meshpar.passes.projections import find_projection, moves_less
-from meshpar.passes.stencils import find_stencil
+from meshpar.passes.projections import find_projections
+from meshpar.passes.stencils import find_stencils
 from meshpar.planner.propagate import Marks, propagate
 from meshpar.planner.strategy_graph import Boundary, StrategyGraph
 from meshpar.rules import Rules
@@ -52,7 +53,7 @@ def keep_rows_in_place(block: Block, boundary: Boundary, grid: Grid, rules: Rule
         if not any(plans.values()):
             return
         for inner, plan in plans.items():
-            rewrite(inner, lambda op, same, plan=plan: plan[op].replacement(op, same) if op in plan else [op])  # type: ignore[misc]
+            rewrite(inner, functools.partial(_replacement, plan))
         prune(block)
 
 
@@ -63,12 +64,7 @@ def _lattices(block: Block, reached: _Reached) -> Iterator[tuple[Op, Callable[[]
         if op.regions:
             note_origins(op, outer)
         elif lattice := lattice_of(op, evaluator):
-
-            def is_split(dim: int) -> bool:
-                window_dim = lattice[dim].window_dim or 0
-                return max(reached.ways(op.inputs[0], dim), reached.ways(window_of(op), window_dim)) > 1
-
-            if dims := list(filter(is_split, awkward_dims(op, lattice))):
+            if dims := awkward_dims(op, lattice, reached.ways):
                 yield op, functools.partial(as_slices_and_joins, op, lattice, dims)
         elif dims := [dim for dim in spaced_dims(op) if reached.ways(op.inputs[0], dim) > 1]:
             yield op, functools.partial(spaced_apart, op, dims)
@@ -80,15 +76,13 @@ def _in_parts(block: Block, reached: _Reached, grid: Grid, rules: Rules) -> dict
     if not cuts:
         return {}
     plan, relatives = dict[Op, InParts](), Relatives(block, rules)
-    framed, fused = set[tuple[Value, int]](), set[tuple[Value, int]]()
-    for op, dim in cuts:
-        found: InParts | None = None if op in plan else find_stencil(op, dim, relatives, grid.mesh.size, framed)
-        if not found and op not in plan and (found := find_projection(op, dim, relatives, fused)):
-            found = found if moves_less(found.family, reached.local_bytes) else None
-        if (
-            found
-            and plan.keys().isdisjoint(found.replaced)
-            and reached.ways(*next(iter(found.family.members.items()))) > 1
-        ):
+    stencils = find_stencils(cuts, relatives, grid.mesh.size)
+    for found in itertools.chain(stencils, find_projections(cuts, relatives, reached.local_bytes)):
+        first, dim = next(iter(found.family.members.items()))
+        if plan.keys().isdisjoint(found.replaced) and reached.ways(first, dim) > 1:
             plan.update(dict.fromkeys(found.replaced, found))
     return plan
+
+
+def _replacement(plan: dict[Op, InParts], op: Op, same: Renaming) -> list[Op]:
+    return plan[op].replacement(op, same) if op in plan else [op]

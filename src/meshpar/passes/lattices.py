@@ -46,7 +46,7 @@ def lattice_of(op: Op, evaluator: Evaluator) -> list[Places] | None:
     is_applied = op.name == "scatter" and op.params["update_jaxpr"]  # That is `.at[].apply`.
     if op.name not in (*_UPDATES, "gather", "dynamic_slice") or is_applied or not holds_numbers(op):
         return None
-    window = window_of(op)
+    window = _window(op)
     if op.name.startswith("dynamic"):
         starts = [_progression(start, None, evaluator) for start in op.inputs if not start.shape]
         found = [
@@ -61,7 +61,7 @@ def lattice_of(op: Op, evaluator: Evaluator) -> list[Places] | None:
     return lattice if is_whole and fits else None
 
 
-def window_of(op: Op) -> Value:
+def _window(op: Op) -> Value:
     """What `op` reads from its operand, or writes there."""
     return op.outputs[0] if op.name not in _UPDATES else op.inputs[1 if op.name.startswith("dynamic") else 2]
 
@@ -99,18 +99,22 @@ def _progression(indices: Value, column: int | None, evaluator: Evaluator) -> Pl
     return Places(int(line[0]), len(line), int(step), varying[0]) if step > 0 and not others else None
 
 
-def awkward_dims(op: Op, lattice: Sequence[Places]) -> list[int]:
-    """The dimensions that slices and joins would split better than `op` does."""
+def awkward_dims(op: Op, lattice: Sequence[Places], ways: Callable[[Value, int], int]) -> list[int]:
+    """The split dimensions that slices and joins serve better than `op` does. `ways` says how one is split."""
 
     def is_awkward(dim: int, places: Places, size: int) -> bool:
-        if op.name.startswith("dynamic"):  # Their rules serve a few rows well.
-            return 4 * places.rows > size
-        if dim in op.params["dimension_numbers"][1]:  # So do those of lookups.
-            return _is_spread_over(places, size)
-        return True
+        operand = op.inputs[0]
+        if places.rows == 1:  # A ghost cell's grid is resized later, along with the ops that cut it.
+            return min(places.start, size - places.start) <= _WIDEST_STEP and size % ways(operand, dim) > 0
+        if op.name.startswith("dynamic") and 4 * places.rows <= size:  # Their rules serve a few rows well.
+            return size % ways(operand, dim) > 0
+        is_lookup = not op.name.startswith("dynamic") and dim in op.params["dimension_numbers"][1]
+        if is_lookup and not _is_spread_over(places, size):
+            return False
+        return max(ways(operand, dim), ways(_window(op), places.window_dim or 0)) > 1
 
     sides = enumerate(zip(lattice, op.inputs[0].shape))
-    return [dim for dim, (places, size) in sides if 1 < places.rows < size and is_awkward(dim, places, size)]
+    return [dim for dim, (places, size) in sides if places.rows < size and is_awkward(dim, places, size)]
 
 
 def _is_spread_over(places: Places, size: int) -> bool:
@@ -119,7 +123,7 @@ def _is_spread_over(places: Places, size: int) -> bool:
 
 def as_slices_and_joins(op: Op, lattice: Sequence[Places], dims: Sequence[int]) -> list[Op]:
     """Ops to replace `op`, in which `dims` are cut and joined."""
-    window, long = window_of(op), [places for places in lattice if places.rows > 1]
+    window, long = _window(op), [places for places in lattice if places.rows > 1]
     order = [int(dim) for dim in np.argsort([places.window_dim or 0 for places in long])]
 
     def look_up(x: Any) -> Any:

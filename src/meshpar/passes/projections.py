@@ -6,57 +6,52 @@ Each part is spread over all devices, so cutting moves rows between them, and th
 pass likewise joins the weight's gradients and not the activations'. Equal parts need none of this: a layout says them.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 from meshpar.graph.ir import Op, Value
-from meshpar.passes.families import Family, Relatives
+from meshpar.passes.families import Family, Relatives, cut_dims
 from meshpar.passes.parts import InParts, Run
 
-
-def find_projection(op: Op, dim: int, relatives: Relatives, seen: set[tuple[Value, int]]) -> InParts | None:
-    """The fused activations that `op` cuts or joins, if they come from a matmul or go to one."""
-    whole = _whole(op)
-    if (whole, dim) in seen or not _runs_of(op, dim):
-        return None
-
-    def belongs(op: Op, value: Value, dim: int) -> bool:
-        if op.name in _CUTS and _runs_of(op, dim) and len({x.shape[dim] for x in _tensors(op)}) > 1:
-            return value is _whole(op)
-        return op.name != "dot_general" and 2 * _elements(value) > _elements(whole)
-
-    family = relatives.family(whole, dim, belongs)
-    seen.update(family.members.items())
-    bounds = _bounds(family, whole.shape[dim])
-    if not bounds or not any(op.name == "dot_general" for op in family.carrying):
-        return None
-
-    def runs(size: int) -> list[Run]:
-        return [(a * size // bounds[-1], (b - a) * size // bounds[-1]) for a, b in itertools.pairwise(bounds)]
-
-    return InParts(family, runs)
+LocalBytes = Callable[[Value, int], float]
+"""What a device would hold of a value, if a dimension of it were not split."""
 
 
-def moves_less(family: Family, local_bytes: Callable[[Value, int], float]) -> bool:
+def find_projections(cuts: Sequence[tuple[Op, int]], relatives: Relatives, local_bytes: LocalBytes) -> Iterator[InParts]:
+    """The fused activations that are cut or joined, if they come from a matmul or go to one."""
+    seen: set[tuple[Value, int]] = set()
+    for op, dim in cuts:
+        if (whole := _whole(op), dim) in seen or not _runs_of(op, dim):
+            continue
+        family = relatives.family(whole, dim, functools.partial(_belongs, whole))
+        seen.update(family.members.items())
+        is_projected = any(op.name == "dot_general" for op in family.carrying)
+        if is_projected and (bounds := _bounds(family, whole.shape[dim])) and _moves_less(family, local_bytes):
+            yield InParts(family, functools.partial(_scaled, bounds))
+
+
+def _belongs(first: Value, op: Op, value: Value, dim: int) -> bool:
+    """A family ends at its parts, at the far side of a matmul, and at what is small, such as a bias."""
+    if dim in cut_dims(op):
+        return value is _whole(op)
+    return op.name != "dot_general" and 2 * math.prod(value.shape) > math.prod(first.shape)
+
+
+def _scaled(bounds: Sequence[int], size: int) -> list[Run]:
+    return [(a * size // bounds[-1], (b - a) * size // bounds[-1]) for a, b in itertools.pairwise(bounds)]
+
+
+def _moves_less(family: Family, local_bytes: LocalBytes) -> bool:
     """Whether the values that would have to be cut or joined are smaller than those that are now."""
-    borders = {(value, family.members[value]) for _, value in family.ends}
+    borders = {(value, family.members[value]): None for _, value in family.ends}
     for op, dims in family.carrying.items():
-        sides = zip((*op.inputs, *op.outputs), dims)
-        borders |= {(x, dim) for x, dim in sides if dim is not None and x not in family.members and x.constant is None}
-    wholes = {(_whole(op), dim) for op, dim in family.cutting.items()}
-    return sum(itertools.starmap(local_bytes, borders)) < sum(itertools.starmap(local_bytes, wholes))
-
-
-_CUTS = ("slice", "split", "pad", "concatenate")
-
-
-def _tensors(op: Op) -> list[Value]:
-    return [value for value in (*op.inputs, *op.outputs) if value.shape]
-
-
-def _elements(value: Value) -> int:
-    return value.nbytes // value.dtype.itemsize
+        for value, dim in zip((*op.inputs, *op.outputs), dims):
+            if dim is not None and value not in family.members and value.constant is None:
+                borders[value, dim] = None
+    wholes = [(_whole(op), dim) for op, dim in family.cutting.items()]
+    return sum(itertools.starmap(local_bytes, borders)) < sum(itertools.starmap(local_bytes, dict.fromkeys(wholes)))
 
 
 def _whole(op: Op) -> Value:
@@ -79,7 +74,7 @@ def _bounds(family: Family, size: int) -> list[int]:
     parts: set[Run] = set()
     for op, dim in family.cutting.items():
         whole, runs = _whole(op), _runs_of(op, dim)
-        if not runs or [x for x in _tensors(op) if x in family.members] != [whole]:
+        if not runs or [x for x in (*op.inputs, *op.outputs) if x in family.members] != [whole]:
             return []
         if any(row * size % whole.shape[dim] for run in runs for row in run):
             return []

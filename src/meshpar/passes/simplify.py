@@ -4,11 +4,13 @@ import contextlib
 from collections.abc import Hashable
 
 import numpy as np
+from jax import lax
 
 from meshpar.graph.copying import Renaming, rewrite
 from meshpar.graph.dce import prune
 from meshpar.graph.effort import Effort, effort
 from meshpar.graph.ir import ANNOTATION, Block, Op, Value
+from meshpar.graph.spelling import spelled
 from meshpar.passes.bounds import Evaluator
 from meshpar.passes.indexing import batch_row_indices, note_origins
 from meshpar.passes.repeats import as_repeat
@@ -38,9 +40,12 @@ def _rewrite(block: Block, outer: dict[Value, Value], evaluator: Evaluator) -> N
 
 
 def _without_empty(op: Op, same: Renaming) -> list[Op]:
-    """Empty results become constants. `jnp.pad` joins empty edges to dimensions that it leaves alone."""
+    """Empty results become constants, and empty sums zeros. `jnp.pad` joins empty edges to dimensions that it leaves alone."""
     if op.primitive is None or op.effectful or op.name == ANNOTATION:
         return [op]
+    if op.name == "reduce_sum" and not op.inputs[0].nbytes and op.outputs[0].nbytes and op.outputs[0].shape:
+        (total,) = op.outputs
+        return spelled(lambda: lax.full(total.shape, 0, total.dtype), [], total, op.site)
     empty = [value for value in op.outputs if 0 in value.shape and isinstance(value.dtype, np.dtype)]
     same.update((value, Value(value.shape, value.dtype, np.zeros(value.shape, value.dtype))) for value in empty)
     full = [value for value in op.outputs if value not in empty]

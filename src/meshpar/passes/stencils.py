@@ -8,10 +8,10 @@ apart, replicated. For a grid `u` of 8 rows:
     exp(pad(u, 1))     a b c d e f g h i j     as [a], [b ... i] and [j]
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
 from meshpar.graph.copying import Renaming
@@ -26,22 +26,29 @@ _NEAR = 4
 """Sizes are near if they differ by at most the grid's size over this."""
 
 
-def is_near(rows: int, size: int) -> bool:
+def _is_near(rows: int, size: int) -> bool:
     return 0 < _NEAR * abs(rows - size) <= size
 
 
-def find_stencil(op: Op, dim: int, relatives: Relatives, ranks: int, seen: set[tuple[Value, int]]) -> "Framed | None":
-    """The values of a size near the grid's that `op` reads or writes, if all of them can be framed."""
-    values = [value for value in (*op.inputs, *op.outputs) if value.shape]
-    largest = max(value.shape[dim] for value in values)
-    values = [value for value in values if 2 * value.shape[dim] > largest]
-    size = max((value.shape[dim] for value in values), key=lambda size: math.gcd(size, ranks))
-    first = next((value for value in values if is_near(value.shape[dim], size)), None)
-    if first is None or any((value, dim) in seen for value in values):
-        return None
-    family = relatives.family(first, dim, lambda _, value, dim: is_near(value.shape[dim], size))
-    seen.update(family.members.items())
-    return Framed(family, size) if _can_frame(family, size) else None
+def find_stencils(cuts: Sequence[tuple[Op, int]], relatives: Relatives, ranks: int) -> Iterator["Framed"]:
+    """Of the sizes on an op's two sides, the grid's is the one that more of the `ranks` divide."""
+    found, seen = [], set[tuple[Value, int]]()
+    for op, dim in cuts:
+        values = [value for value in (*op.inputs, *op.outputs) if value.shape]
+        largest = max(value.shape[dim] for value in values)
+        values = [value for value in values if 2 * value.shape[dim] > largest]
+        found.append((max((value.shape[dim] for value in values), key=lambda n: math.gcd(n, ranks)), values, dim))
+    for size, values, dim in sorted(found, key=lambda one: -math.gcd(one[0], ranks)):
+        first = next((value for value in values if _is_near(value.shape[dim], size)), None)
+        if first is not None and not any((value, dim) in seen for value in values):
+            family = relatives.family(first, dim, functools.partial(_belongs, size))
+            seen.update(family.members.items())
+            if _can_frame(family, size):
+                yield Framed(family, size)
+
+
+def _belongs(size: int, _: Op, value: Value, dim: int) -> bool:
+    return _is_near(value.shape[dim], size)
 
 
 def _can_frame(family: Family, size: int) -> bool:
@@ -91,7 +98,7 @@ class Framed(InParts):
         if _NEAR * value.shape[dim] > self._size:
             return pieces
         found = pieces_of(value, dim)
-        is_framed = all(not source.shape or not is_near(source.shape[dim], self._size) for source, _, _ in found)
+        is_framed = all(not source.shape or not _is_near(source.shape[dim], self._size) for source, _, _ in found)
         return found if is_framed else pieces
 
     def rows(self, pieces: Sequence[Piece], dim: int, start: int, like: Value, site: Site) -> Value:
