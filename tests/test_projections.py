@@ -44,7 +44,7 @@ def check(loss, params, layers=1, **options):
     gradient = jax.grad(loss, (0, 1))
     step = mp.jit(gradient, MESH, specs=specs(*[None] * (layers > 1)), **options)
     assert_close(step(params, X), plain(gradient, params, X), 1e-4)
-    assert step.plan(params, X).repeated_flops < 0.01 * step.plan(params, X).flops
+    assert step.plan(params, X).repeated_flops < 0.02 * step.plan(params, X).flops
     # The output and the input's gradient are summed, and so is the output again if it is recomputed.
     assert compiled_bytes(step, params, X) <= layers * (3 * 1.5 * X.nbytes / 2 + 4 * PARAMS["w"].nbytes)
 

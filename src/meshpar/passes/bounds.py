@@ -111,9 +111,12 @@ class Evaluator:
         arrays = []
         for x in op.inputs:
             is_small = isinstance(x.dtype, np.dtype) and x.dtype.kind in "iu" and math.prod(x.shape) <= _MOST_ELEMENTS
-            if not (is_small and (bounds := self.of(x, depth)) and bounds.is_known):
+            if is_small and not x.nbytes and op.name == "gather":  # A gather that is all batch has no indices.
+                arrays.append(np.zeros(x.shape))
+            elif is_small and (bounds := self.of(x, depth)) and bounds.is_known:
+                arrays.append(np.broadcast_to(bounds.low, x.shape))
+            else:
                 return None
-            arrays.append(np.broadcast_to(bounds.low, x.shape))
         is_exact = all(np.abs(x).sum() <= _LARGEST for x in arrays)
         result = OF_INTEGERS[op.name](op, *arrays) if is_exact else None
         return None if result is None else _typed(_hull([result]), op.outputs[0])

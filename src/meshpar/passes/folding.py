@@ -26,10 +26,13 @@ def _running_total(op: Op, x: np.ndarray) -> np.ndarray:
 
 def _elements(op: Op, indices: np.ndarray) -> tuple[tuple[np.ndarray, ...], np.ndarray] | None:
     """Where a gather or scatter of single elements looks, and which of its lookups are in range."""
-    shape, (window_dims, collapsed, index_map, *_) = op.inputs[0].shape, op.params["dimension_numbers"]
-    if window_dims or not shape or not len(shape) == len(collapsed) == len(index_map):
+    shape, (window_dims, _, index_map, batch, index_batch) = op.inputs[0].shape, op.params["dimension_numbers"]
+    if window_dims or not shape or len(shape) != len(index_map) + len(batch):
         return None
-    places = np.moveaxis(indices[..., np.argsort(index_map)].astype(np.int64), -1, 0)
+    lookups = np.indices(indices.shape[:-1])
+    given = dict(zip(index_map, np.moveaxis(indices.astype(np.int64), -1, 0)))
+    given |= {dim: lookups[along] for dim, along in zip(batch, index_batch)}
+    places = [given[dim] for dim in range(len(shape))]
     return tuple(places), np.all([(place >= 0) & (place < size) for place, size in zip(places, shape)], 0)
 
 

@@ -19,7 +19,9 @@ LocalBytes = Callable[[Value, int], float]
 """What a device would hold of a value, if a dimension of it were not split."""
 
 
-def find_projections(cuts: Sequence[tuple[Op, int]], relatives: Relatives, local_bytes: LocalBytes) -> Iterator[InParts]:
+def find_projections(
+    cuts: Sequence[tuple[Op, int]], relatives: Relatives, local_bytes: LocalBytes
+) -> Iterator[InParts]:
     """The fused activations that are cut or joined, if they come from a matmul or go to one."""
     seen: set[tuple[Value, int]] = set()
     for op, dim in cuts:

@@ -1,0 +1,68 @@
+"""Stencils as people write them exchange only edges, in the backward pass too."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import meshpar as mp
+from helpers import assert_close, compiled_bytes, normal, plain, shaped
+from stencil_cases import INNER, STENCILS, laplacian, random_stencil
+
+MESH, BLOCKS = mp.ProcessMesh.grid(x=4, y=2), ["x", "y"]
+
+
+def with_gradient(stencil):
+    def both(u):
+        result, backward = jax.vjp(stencil, u)
+        return result, *backward(jnp.cos(result))
+
+    return both
+
+
+@pytest.mark.parametrize("name", STENCILS)
+def test_values_are_right_and_only_edges_are_sent(name):
+    fn, u = with_gradient(STENCILS[name]), normal(128, 64)
+    step = mp.jit(fn, MESH, specs={"u": BLOCKS}, out_specs=BLOCKS)
+    assert_close(step(u), plain(fn, u), 1e-4)
+    assert all(np.prod(collective.shape) <= 4 * 32 for collective in step.plan(u).collectives)
+
+
+@pytest.mark.parametrize("ranks", [8, 64])
+def test_an_update_of_the_interior_sends_one_row_each_way(ranks):
+    step = mp.jit(STENCILS["add in two dimensions"], mp.ProcessMesh.grid(x=ranks), specs={"u": ["x", None]})
+    plan = step.plan(shaped(1024, 512))
+    assert plan.bytes_sent <= 2 * 512 * 4 and plan.peak_memory < 8 * 1024 * 512 * 4 / ranks
+
+
+def test_the_compiler_sends_no_more():
+    step, u = mp.jit(with_gradient(STENCILS["reflect"]), MESH, specs={"u": BLOCKS}), shaped(128, 64)
+    assert compiled_bytes(step, u) <= step.plan(u).bytes_sent
+
+
+def test_what_a_frame_holds_beside_the_rows_never_shows():
+    """Beyond the grid the quotient is 0 / 0."""
+    fn, u = with_gradient(lambda u: u.at[1:-1].add(jnp.log(u[2:]) / u[:-2] / u[2:])), 1 + normal(32, 8) ** 2
+    assert_close(mp.jit(fn, MESH, specs={"u": BLOCKS})(u), plain(fn, u))
+
+
+def test_a_reference_and_a_batch():
+    def relax(u):
+        ref = jax.new_ref(u)
+        ref[INNER] += laplacian(ref[...])
+        return jax.vmap(STENCILS["set in two dimensions"])(jnp.stack([ref[...], u]))
+
+    step, u = mp.jit(relax, MESH, specs={"u": BLOCKS}), normal(128, 64)
+    assert_close(step(u), plain(relax, u))
+    assert {collective.kind for collective in step.plan(u).collectives} == {"collective-permute"}
+
+
+def test_an_update_along_dimensions_that_are_not_split_stays_one_op():
+    step = mp.jit(lambda u, v: u.at[:, 1:-1, 2:].add(v), MESH, specs={"u": ["x", None, None]})
+    assert step.lower(shaped(8, 16, 16), shaped(8, 14, 14)).as_text().count('"stablehlo.scatter"') == 1
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_stencils(seed):
+    fn, u = with_gradient(random_stencil(seed)), normal(32, 32)
+    assert_close(mp.jit(fn, MESH, specs={"u": BLOCKS})(u), plain(fn, u), 1e-4)
