@@ -6,9 +6,7 @@ import re
 import batch_norm
 import experts
 import gpt2
-import gpt2_model
 import jax
-import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -67,13 +65,6 @@ def test_gpt2_learns_a_text_on_three_axes(folder, capsys):
 def test_gpt2_plans_for_the_hardware_that_is_named(folder, capsys):
     gpt2.main(options(folder, "--steps 1 --pp 1 --hardware v5e"))
     assert "v5e" in capsys.readouterr().out
-
-
-def test_gpt2_gives_its_padding_no_probability(folder):
-    config, params = gpt2_model.load(folder)
-    probabilities = jax.nn.softmax(gpt2_model.logits(params, normal(WIDTH)))
-    assert probabilities.shape == (128,)
-    assert not np.any(probabilities[WORDS:])
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from meshpar.layout.grid import Grid
 from meshpar.layout.spec import ANY, Spec
 from meshpar.mesh import ProcessMesh
 from meshpar.passes.ffts import take_ffts_apart
+from meshpar.passes.in_place import keep_rows_in_place
 from meshpar.passes.maps import share_out_maps
 from meshpar.passes.padding import pad
 from meshpar.passes.split_counts import resolve_split_counts
@@ -93,6 +94,7 @@ def plan(traced: Traced, config: Config) -> Planned:
     _revise(block, boundary, config.revise, traced.line)
     share_out_maps(block, boundary, grid, rules)
     take_ffts_apart(block, boundary, grid, rules)
+    keep_rows_in_place(block, boundary, grid, rules)
     pad(block, boundary, batch_params(block, batch), grid, rules)
     pipelined = build_pipeline(block, boundary, batch, pipeline, grid, rules) if pipeline else None
     completion = complete(pipelined.block if pipelined else block, boundary, grid, rules, config.hardware)

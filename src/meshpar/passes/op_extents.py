@@ -15,6 +15,10 @@ def unpadded(value: Value) -> Extents:
     return tuple(map(Extent.whole, value.shape))
 
 
+def cannot_pad(size: int) -> str:
+    return f"it cannot take padding along a dimension of size {size}; make that a multiple of its axes"
+
+
 def _holds_rows(value: Value) -> bool:
     return is_key(value.dtype) or (isinstance(value.dtype, np.dtype) and value.dtype.itemsize > 0)
 
@@ -44,8 +48,7 @@ class OpExtents:
         name = node.op.name if node.op else RESIZE
         if self._updates_state(node) or node.rule.replicated.issuperset(factors):
             return {"reader": name}
-        limit = f"it cannot take padding along a dimension of size {value.shape[dim]}; make that a multiple of its axes"
-        return {"reader": name, "limit": limit}
+        return {"reader": name, "limit": cannot_pad(value.shape[dim])}
 
     def _rows(self, value: Value) -> tuple[Rows, ...]:
         return tuple(self._preferred.rows(value, dim) for dim in range(len(value.shape)))

@@ -4,14 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
-from meshpar.annotate.kernel_call import kernel_p
 from meshpar.cost.estimate import Estimate
 from meshpar.cost.fusion import local_bytes
 from meshpar.cost.replay import COMMUNICATION
 from meshpar.graph.ir import RESIZE
 from meshpar.graph.site import NOWHERE
 from meshpar.layout.layout import splits
+from meshpar.passes.op_extents import cannot_pad
 from meshpar.planned import Planned
+from meshpar.planner.strategy_graph import Node
 from meshpar.report import views
 from meshpar.report.kinds import Kinds
 from meshpar.report.memory import memory_by_kind
@@ -141,16 +142,24 @@ class Summary(Estimate):
         """Each kernel that an axis reaches and cannot split, once for its line."""
         completion, grid, found = self.planned.completion, self.grid, {}
         for node, offered in completion.solution.costs.offered.items():
-            if node.op is None or not node.rule.limit or not is_kernel(node.op.title):
-                continue
-            if node.op.name == RESIZE and node.op.title != kernel_p.name:
+            limit = (node.rule.limit if node.op and is_kernel(node.op.name) else None) or self._unpadded(node)
+            if node.op is None or limit is None or node.op.name == RESIZE:
                 continue
             marks = completion.candidates.marks
             reached = {mark.axis for v in node.reads for dim in range(len(v.shape)) for mark in marks.at(v, dim)}
             own = grid_axes(node.manual, grid, node.op).values() if node.manual else ()
             reached -= {*grid.mpmd, grid.time, *(axis for axes in own for axis in axes)}
             if axes := sorted(axis for axis in reached if not any(one.choices[axis] for one in offered.all)):
-                found[f"{node.op.title} at {node.op.site.line_or(self.planned.line)}", node.rule.limit] = axes
+                found[f"{node.op.name} at {node.op.site.line_or(self.planned.line)}", limit] = axes
         for (subject, limit), axes in found.items():
             names = " and ".join(map(repr, grid.describe(axes)))
             yield f"{subject} runs on replicated operands on every device along {names}: {limit}."
+
+    def _unpadded(self, node: Node) -> str | None:
+        """Says so if an axis reaches a function with a rule where only padding would let it split."""
+        on, rule = self.planned.completion.candidates.marks.on, node.rule
+        for factor, size in enumerate(rule.sizes if rule.body else ()):
+            ways = (self.grid.sizes[mark.axis] for mark in on.get(node.classes[factor], ()))
+            if factor not in rule.replicated and any(size % count and 2 * size > count for count in ways):
+                return cannot_pad(size)
+        return None
