@@ -7,19 +7,20 @@ A carry that is only added to, such as a loss or a weight's gradient, gets one t
 
 import math
 from collections import Counter
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from meshpar.graph.copying import copy_ops, renamed
+from meshpar.graph.copying import Renaming, copy_ops, renamed, rewrite
 from meshpar.graph.evaluate import at_site, evaluate
 from meshpar.graph.importer import import_function
-from meshpar.graph.ir import ANNOTATION, CHECKPOINT, SCAN, Block, Op, Value
+from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, WHILE, Block, Op, Value
 from meshpar.layout.grid import Grid
 from meshpar.passes.simplify import simplify
+from meshpar.planner.classes import Classes
 from meshpar.planner.propagate import Marks, propagate
 from meshpar.planner.strategy_graph import Boundary, StrategyGraph
 from meshpar.rules import Rules
@@ -27,11 +28,13 @@ from meshpar.rules import Rules
 
 def share_out_maps(block: Block, boundary: Boundary, grid: Grid, rules: Rules) -> None:
     """A pipeline partitions scans as they are written, so it keeps them."""
-    maps = {op for op in block.ops if op.name == SCAN and grid.time is None and _is_map(op, rules)}
+    maps = {op for op in block.walk() if op.name == SCAN and grid.time is None and _is_map(op, rules)}
     while maps:  # The results of one map bring the axis to the next.
         marks = propagate(StrategyGraph(block, boundary, rules), grid)
-        block.ops = [new for op in block.ops for new in (_shared_out(op, marks) if op in maps else [op])]
-        maps = left if (left := maps.intersection(block.ops)) != maps else set()
+        ways = {op: _ways(op, marks) for op in maps if _is_worth_sharing_out(op, marks, rules)}
+        for inner in reversed(block.blocks()):  # A map is copied with the maps inside it, so those go first.
+            rewrite(inner, partial(_shared_out, ways))
+        maps = maps.intersection(block.walk()).difference(ways) if ways else set()
 
 
 def _is_map(scan: Op, rules: Rules) -> bool:
@@ -51,36 +54,68 @@ def _is_map(scan: Op, rules: Rules) -> bool:
 
 
 def _can_be_batched(op: Op, rules: Rules) -> bool:
-    """Under `vmap` both branches of a `cond` run, and some generators draw other numbers. Annotations would be lost."""
+    """Under `vmap` some generators draw other numbers, and annotations would be lost.
+
+    A branch or a turn that is not taken runs too, and a `while` in it might never end.
+    """
     if op.effectful or op.site.manual or op.name == ANNOTATION or op.name.startswith("rng_"):
         return False
+    if op.name in (WHILE, COND):
+        return not any(inner.name == WHILE for region in op.regions for inner in region.walk())
     if op.regions:
         return op.name in (SCAN, CHECKPOINT)
     return not rules.of(op).body and op.mesh is None and not any("rbg" in str(value.dtype) for value in op.inputs)
 
 
-def _shared_out(scan: Op, marks: Marks) -> list[Op]:
-    (body,), consts = scan.regions, scan.params["consts"]
-    stacks = scan.inputs[consts + scan.params["carry"] :]
-    dims = [(value, dim) for value in stacks if value.constant is None for dim in range(len(value.shape))]
+def _stacks(scan: Op) -> list[Value]:
+    return [value for value in scan.inputs[scan.params["consts"] + scan.params["carry"] :] if value.constant is None]
+
+
+def _ways(scan: Op, marks: Marks) -> int:
+    """Into how many parts the axes cut its turns, leaving out those axes that may split each turn."""
+    dims = [(value, dim) for value in _stacks(scan) for dim in range(len(value.shape))]
     on_rows = {mark.axis for value, dim in dims if dim for mark in marks.at(value, dim)}
     stepped = {mark for value, dim in dims if not dim for mark in marks.at(value, dim) if mark.axis not in on_rows}
-    ways = math.lcm(*(outer * marks.grid.sizes[axis] for axis, outer in stepped))
-    # A loop that is there to save memory is better served by sharing each turn.
-    room = max((value.nbytes / (1 if i < consts else ways) for i, value in enumerate(scan.inputs)), default=0)
-    largest = max((value.nbytes for op in body.walk() for value in op.outputs), default=0)
-    if ways == 1 or scan.params["length"] % ways or largest > room:
+    return math.lcm(*(outer * marks.grid.sizes[axis] for axis, outer in stepped))
+
+
+def _is_worth_sharing_out(scan: Op, marks: Marks, rules: Rules) -> bool:
+    """A loop that is there to save memory is better served by an axis that moves and shares each turn, if one can."""
+    ways, consts = _ways(scan, marks), scan.params["consts"]
+    if ways == 1 or scan.params["length"] % ways:
+        return False
+    held = [value.nbytes / (1 if i < consts else ways) for i, value in enumerate(scan.inputs + scan.outputs)]
+    largest = max((value.nbytes for op in scan.regions[0].walk() for value in op.outputs), default=0)
+    return largest <= max(held) or not _turns_can_be_shared(scan, ways, marks.classes, rules)
+
+
+def _turns_can_be_shared(scan: Op, ways: int, classes: Classes, rules: Rules) -> bool:
+    """Each turn has rows enough, and a matmul sums over them only to add to a total."""
+    rows = {classes.of(value, 1) for value in _stacks(scan) if len(value.shape) > 2 and value.shape[1] % ways == 0}
+    totals = {math.prod(value.shape) for value in scan.outputs[: scan.params["carry"]]}
+
+    def has_rows(values: list[Value]) -> bool:
+        dims = ((value, dim) for value in values for dim in range(len(value.shape)))
+        return any(classes.of(value, dim) in rows for value, dim in dims)
+
+    matmuls = (op for op in scan.regions[0].walk() if not op.regions and rules.of(op).heavy)
+    sums = (op.outputs[0] for op in matmuls if has_rows(op.inputs) and not has_rows(op.outputs))
+    return bool(rows) and all(math.prod(value.shape) in totals for value in sums)
+
+
+def _shared_out(ways: dict[Op, int], scan: Op, names: Renaming) -> list[Op]:
+    if scan not in ways:
         return [scan]
     try:
         with at_site(scan.site):
-            block = import_function(lambda *operands: _by_device(scan, ways, *operands), scan.inputs)
+            block = import_function(lambda *operands: _by_device(scan, ways[scan], *operands), scan.inputs)
     except NotImplementedError:  # A primitive has no batching rule.
         return [scan]
     simplify(block)
-    names = dict(zip(block.params, scan.inputs))
-    ops = copy_ops(block.ops, names)
-    outputs = dict(zip(renamed(block.results, names), scan.outputs))
-    return [replace(op, inputs=renamed(op.inputs, outputs), outputs=renamed(op.outputs, outputs)) for op in ops]
+    inner = dict(zip(block.params, scan.inputs))
+    ops = copy_ops(block.ops, inner)
+    names.update(zip(scan.outputs, renamed(block.results, inner)))
+    return ops
 
 
 def _by_device(scan: Op, ways: int, *operands: Any) -> list[Any]:
