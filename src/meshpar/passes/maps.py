@@ -72,10 +72,10 @@ def _stacks(scan: Op) -> list[Value]:
 
 
 def _ways(scan: Op, marks: Marks) -> int:
-    """Into how many parts the axes cut its turns, leaving out those axes that may split each turn."""
-    dims = [(value, dim) for value in _stacks(scan) for dim in range(len(value.shape))]
-    on_rows = {mark.axis for value, dim in dims if dim for mark in marks.at(value, dim)}
-    stepped = {mark for value, dim in dims if not dim for mark in marks.at(value, dim) if mark.axis not in on_rows}
+    """Into how many parts the axes cut its turns, leaving out those that slid on to split each turn."""
+    dims = [(dim, marks.at(value, dim).items()) for value in _stacks(scan) for dim in range(len(value.shape))]
+    on_rows = [(mark.axis, origin) for dim, own in dims if dim for mark, origin in own]
+    stepped = {mark for dim, own in dims if not dim for mark, origin in own if (mark.axis, origin) not in on_rows}
     return math.lcm(*(outer * marks.grid.sizes[axis] for axis, outer in stepped))
 
 

@@ -42,8 +42,11 @@ def held_bytes(node: Node, strategy: Strategy, grid: Grid) -> float:
 
 
 def _holds_written(node: Node) -> bool:
-    """While its op runs, a crossing holds its value as it lies inside, and any other port as it lies outside."""
-    return node.port is not None and node.port.enters == bool(node.crossing)
+    """While its op runs, a crossing holds its value as it lies inside, and any other port as it lies outside.
+
+    An op holds its result.
+    """
+    return node.kind is Kind.OP or (node.port is not None and node.port.enters == bool(node.crossing))
 
 
 def _own_price(node: Node, strategy: Strategy, may_repeat: bool, prices: Prices) -> float:

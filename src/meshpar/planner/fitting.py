@@ -7,7 +7,7 @@ still be slower, if nothing hides them, so the estimate picks among the plans th
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from meshpar.cost.estimate import Estimate
@@ -81,7 +81,27 @@ class Fitting:
     bounds: Bounds
 
     def fastest(self) -> Completion:
-        """If nothing fits, this is the leanest plan."""
+        """If nothing fits, this is the leanest plan.
+
+        Saved activations are many, so they are priced and gathered again only if no plan fits without that.
+        """
+        best = self._fastest()
+        if best.estimate.fits or not (saved := self._saved_activations()):
+            return best.completion
+        writers = (self.costs.graph.writer[value][0] for value in saved)
+        ports = dict.fromkeys(node for node in writers if node.kind is Kind.OP)
+        leaner = replace(self, weights=dict.fromkeys(saved) | self.weights, ports=ports | self.ports)._fastest()
+        is_leaner = leaner.estimate.peak_memory < (1 - _SLIGHT_MEMORY) * best.estimate.peak_memory
+        return (leaner if leaner.estimate.fits or is_leaner else best).completion
+
+    def _saved_activations(self) -> list[Value]:
+        """Those outside any loop that may lie split along an axis that moved."""
+        graph, moved = self.costs.graph, self.candidates.moved
+        made = (value for op in self.block.ops if not op.site.is_backward for value in op.outputs)
+        split = (value for value in made if value not in self.weights and graph.writer[value][0] in moved)
+        return list(filter(self._is_reread, split))
+
+    def _fastest(self) -> Trial:
         turns = (node.weight * (priced_turns(node.op) if node.op and node.crossing else 1) for node in self.ports)
         lean = self._solved(_LEAN_PRICE * max(turns, default=1) * self.costs.prices.dearest_byte)
         trials = [self._trial(lean.solution)]
@@ -90,11 +110,11 @@ class Fitting:
         fitting = [trial for trial in trials if trial.estimate.fits]
         fitting = fitting or _near_least(trials, lambda estimate: estimate.peak_memory, _SLIGHT_MEMORY)
         if len(fitting) == 1:
-            return fitting[0].completion
+            return fitting[0]
         fast = _near_least(fitting, lambda estimate: estimate.timeline.seconds, _SLIGHT_GAIN)
         # How much XLA hides is the least certain part of an estimate, so much more traffic is a risk.
         fast = _near_least(fast, lambda estimate: estimate.bytes_sent, _SLIGHT_TRAFFIC)
-        return min(fast, key=lambda trial: trial.estimate.peak_memory).completion
+        return min(fast, key=lambda trial: trial.estimate.peak_memory)
 
     def _roomier(self, lean: Point, lean_estimate: Estimate) -> list[Trial]:
         low, high = lean, self._solved(0.0)
@@ -143,8 +163,8 @@ class Fitting:
                 return trial
         return self._written(solution, forced | dict.fromkeys(free))
 
-    def _is_reread(self, weight: Value) -> bool:
-        return any(node.op and node.op.site.is_backward for node, _ in self.costs.graph.readers[weight])
+    def _is_reread(self, value: Value) -> bool:
+        return any(node.op and node.op.site.is_backward for node, _ in self.costs.graph.readers.get(value, ()))
 
     def _in_domain(self, layout: Layout, network: Network) -> Layout | None:
         """A weight that is kept like this crosses the network once, and is gathered again only inside each domain."""

@@ -65,7 +65,7 @@ def find_moves(
 
     annotated = {mark.axis for own in marks.on.values() for mark in own}
     for axis in (axis for axis in grid.devices if axis in annotated and axis not in grid.mpmd):
-        _Mover(graph, marks, Openings(graph, splits, constraints, grid, axis), axis, work, moved).move(bool(hardware))
+        _Mover(graph, marks, Openings(graph, splits, constraints, marks, axis), axis, work, moved).move(bool(hardware))
         for node, own in moved.items():
             splits[node][axis] += own.get(axis, ())
     return moved
@@ -179,7 +179,7 @@ class _Mover:
     def _flood(self, seed: Node, choice: SplitFactor, is_split: bool) -> Flood:
         """If the seed's operands are replicated, the flood keeps to ports and to the ops that the axis would repeat."""
         graph, openings, size = self.graph, self.openings, self.marks.grid.sizes[self.axis]
-        flood, worklist = Flood({seed: choice}, {}), [seed]
+        flood, worklist, batch = Flood({seed: choice}, {}), [seed], openings.chunked(seed)
         for node in worklist:
             for value, dims in node.tensors():
                 split = value in graph.writer and value not in flood.splits and node.rule.split_of(dims, *flood.choices[node])
@@ -190,7 +190,9 @@ class _Mover:
                 for other, its_dims in (writer, writer.rule.results[result]), *ends:
                     follows = is_split or other.kind is Kind.PORT or (other.kind is Kind.OP and openings.is_stuck(other))
                     found = follows and other not in flood.choices and other.rule.factor_at(its_dims, split, size)
-                    if found and openings.admits(other, found) and not self._crowds(other, found):
+                    if not found or self._crowds(other, found):
+                        continue
+                    if openings.admits(other, found) or (batch and openings.continues(other, found, batch, flood.splits)):
                         flood.choices[other] = found
                         worklist.append(other)
         return flood

@@ -5,12 +5,12 @@ along a dimension that all of its operands have, and never where that would undo
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from meshpar.graph.ir import Value
-from meshpar.layout.grid import Grid
 from meshpar.layout.layout import Choice, SplitFactor
 from meshpar.planner.constraints import Constraint
+from meshpar.planner.propagate import Mark, Marks, Origin
 from meshpar.planner.strategy_graph import Kind, Node, StrategyGraph
 from meshpar.planner.weights import weights_of
 
@@ -22,9 +22,10 @@ class Openings:
     """Answers for one axis, from the choices that annotations gave it."""
 
     def __init__(
-        self, graph: StrategyGraph, splits: Splits, constraints: dict[Node, Constraint], grid: Grid, axis: int
+        self, graph: StrategyGraph, splits: Splits, constraints: dict[Node, Constraint], marks: Marks, axis: int
     ) -> None:
-        self._graph, self._splits, self._constraints, self._grid, self._axis = graph, splits, constraints, grid, axis
+        self._graph, self._splits, self._constraints, self._marks, self._axis = graph, splits, constraints, marks, axis
+        self._grid = grid = marks.grid
         annotated = (n.annotated[1] for n, own in constraints.items() if n.annotated and axis in dict(own.splits))
         self._large = max((value.nbytes for value in annotated), default=0) / grid.sizes[axis]
         """An argument or a result of this many bytes is worth keeping split."""
@@ -37,13 +38,37 @@ class Openings:
         return own == [None]
 
     def is_strained(self, node: Node) -> bool:
-        """Whether the axis splits it only at a price: a batched matmul off its batch, or a loop's slices of a split."""
+        """Whether the axis splits it only at a price: a batched matmul off its batch, or slices of a split."""
         rule = node.rule
         if rule.heavy:
             return self._is_off_batch(node) and len(list(self.split_operands(node))) > 1
+        if self.chunked(node):
+            return True
         if not rule.selects or not self.only_reduces(node) or any(value.shape for value in node.reads[1:]):
             return False
         return node.weight * node.writes[0].nbytes * self._grid.sizes[self._axis] > node.reads[0].nbytes
+
+    def chunked(self, node: Node) -> Origin | None:
+        """The annotation that put the axis on a batch, if the node cuts that into chunks and cannot keep it split."""
+        rule, marks = node.rule, self._marks
+        if not (node.reads and node.reads[0].shape and node.writes) or node.reads[0].constant is not None:
+            return None
+        if not rule.selects and node.classes[rule.operands[0][0][0]] not in marks.classes.stepped:
+            return None
+        given = (origin for mark, origin in marks.at(node.reads[0], 0).items() if mark.axis == self._axis)
+        kept = self._origins(node, rule.reduced)
+        return next((origin for origin in given if origin not in kept), None)
+
+    def continues(self, matmul: Node, choice: SplitFactor, origin: Origin, split: Container[Value]) -> bool:
+        """Whether the choice carries that annotation's data parallelism on: it splits the chunks, and no weight."""
+        if not matmul.rule.heavy or not self.may_move(matmul) or origin in self._origins(matmul):
+            return False
+        operands = zip(matmul.reads, matmul.rule.operands)
+        return all(v in (split if matmul.rule.split_of(dims, *choice) else self._owners) for v, dims in operands)
+
+    def _origins(self, node: Node, but: Container[int] = ()) -> list[Origin | None]:
+        on, own = self._marks.on, (choice for choice in self._own(node) if choice.factor not in but)
+        return [on.get(node.classes[factor], {}).get(Mark(self._axis, outer)) for factor, outer in own]
 
     def only_reduces(self, node: Node) -> bool:
         return all(choice.factor in node.rule.reduced for choice in self._own(node))
