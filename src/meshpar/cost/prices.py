@@ -41,7 +41,9 @@ class Prices:
         self.dearest_byte = 1.0
         """No byte costs more than this to send."""
 
-    def of_op(self, local: Local | None, operands: Sequence[float], results: Sequence[float], may_repeat: bool) -> float:
+    def of_op(
+        self, local: Local | None, operands: Sequence[float], results: Sequence[float], may_repeat: bool
+    ) -> float:
         """The sizes are a device's, in bytes. What only hands values on has no `local`.
 
         By bytes alone, a long loop would gather its operands once and then run whole on every device. So the work of an
@@ -86,7 +88,9 @@ class TimePrices(Prices):
         self._ways, self._ways_of = functools.cache(self._find_ways), functools.cache(self._find_ways_of)
         self.dearest_byte = max((self.network.tariff(ALL_GATHER, (axis,)).per_byte for axis in grid.devices), default=0)
 
-    def of_op(self, local: Local | None, operands: Sequence[float], results: Sequence[float], may_repeat: bool) -> float:
+    def of_op(
+        self, local: Local | None, operands: Sequence[float], results: Sequence[float], may_repeat: bool
+    ) -> float:
         if local is None or is_trivial(local.op):
             return VIEW_SHARE * sum(results or operands) * self._roofline.per_byte
         if local.rule.flops:

@@ -1,6 +1,6 @@
 """Takes an FFT over split dimensions apart, so that an axis can wait on one dimension while another is transformed.
 
-    fftn(u), split by rows    ->    fft(fft2(u), axis=0), with an all-to-all between the two
+fftn(u), split by rows    ->    fft(fft2(u), axis=0), with an all-to-all between the two
 """
 
 import math

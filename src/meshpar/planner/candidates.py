@@ -9,7 +9,7 @@ from meshpar.cost.network import domain_edge
 from meshpar.graph.ir import ANNOTATION, SHARD_MAP, Value
 from meshpar.graph.manual import Manual
 from meshpar.hardware.hardware import Hardware
-from meshpar.layout.grid import Grid
+from meshpar.layout.grid import Axes, Grid
 from meshpar.layout.layout import Choice, Partial, Split, SplitFactor, nests
 from meshpar.planner.constraints import Constraint, constraint_of
 from meshpar.planner.moves import find_moves
@@ -78,9 +78,12 @@ class Candidates:
                 choices[axis].append(reduction)
             pinned = tuple((i, found[writer]) for i, writer in self._in_specs_read_by(node))
             twin = None if node in loose else self._twin_in(choices)
-            optional = tuple(a for a, own in self.moved.get(node, {}).items() if self._splits[node][a] == [None, *own])
-            found[node] = enumerator.of(node, tuple(map(tuple, choices)), pinned, twin, optional)
+            found[node] = enumerator.of(node, tuple(map(tuple, choices)), pinned, twin, self.only_moving(node))
         return found
+
+    def only_moving(self, node: Node) -> Axes:
+        """The axes that split the node only if they move."""
+        return tuple(axis for axis, own in self.moved.get(node, {}).items() if self._splits[node][axis] == [None, *own])
 
     def _twin_in(self, choices: list[list[Choice]]) -> int | None:
         """The inner piece of the cut axis, if each of its choices continues the outer piece's."""

@@ -182,17 +182,25 @@ class _Mover:
         flood, worklist, batch = Flood({seed: choice}, {}), [seed], openings.chunked(seed)
         for node in worklist:
             for value, dims in node.tensors():
-                split = value in graph.writer and value not in flood.splits and node.rule.split_of(dims, *flood.choices[node])
+                split = (
+                    value in graph.writer
+                    and value not in flood.splits
+                    and node.rule.split_of(dims, *flood.choices[node])
+                )
                 if not split:
                     continue
                 flood.splits[value], (writer, result) = split, graph.writer[value]
                 ends = [(reader, reader.rule.operands[i]) for reader, i in graph.readers.get(value, ())]
                 for other, its_dims in (writer, writer.rule.results[result]), *ends:
-                    follows = is_split or other.kind is Kind.PORT or (other.kind is Kind.OP and openings.is_stuck(other))
+                    follows = (
+                        is_split or other.kind is Kind.PORT or (other.kind is Kind.OP and openings.is_stuck(other))
+                    )
                     found = follows and other not in flood.choices and other.rule.factor_at(its_dims, split, size)
                     if not found or self._crowds(other, found):
                         continue
-                    if openings.admits(other, found) or (batch and openings.continues(other, found, batch, flood.splits)):
+                    if openings.admits(other, found) or (
+                        batch and openings.continues(other, found, batch, flood.splits)
+                    ):
                         flood.choices[other] = found
                         worklist.append(other)
         return flood

@@ -62,7 +62,9 @@ class Enumerator:
         key: tuple[Hashable, ...] = (node.rule, node.kind, node.in_branch, crossing, choices, pinned, twin, optional)
         key += (*(value.dtype for value in node.writes[:1]), bool(node.reads))
         if key not in self._known:
-            self._known[key] = Strategies(tuple(self._strategies(node, choices, pinned, twin, optional)), bool(optional))
+            self._known[key] = Strategies(
+                tuple(self._strategies(node, choices, pinned, twin, optional)), bool(optional)
+            )
         return self._known[key]
 
     def _strategies(

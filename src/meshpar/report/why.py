@@ -16,7 +16,7 @@ from meshpar.report.origins import Chain, described, is_op
 from meshpar.report.summary import Summary
 from meshpar.report.units import in_bytes, type_text
 
-_MOST_HOPS, _MOST_MEETINGS, _MOST_RESHARDS, _MOST_RELATIVES = 4, 2, 3, 64
+_MOST_HOPS, _MOST_MEETINGS, _MOST_MOVES, _MOST_RESHARDS, _MOST_RELATIVES = 4, 2, 3, 3, 64
 
 
 class Explanation(str):
@@ -146,12 +146,27 @@ class _Story:
         return [axis for axis, choices in offered.items() if chosen.choices[axis] in choices]
 
     def moves(self) -> Iterator[str]:
-        first: dict[str, Node] = {}
-        for node in filter(is_op, self._neighbours()):
-            for axis in self._moved(node):
-                first.setdefault(self._grid.parents[axis], node)
-        for name, node in first.items():
-            yield f"{name!r} moves to a free dimension at {self._place(node)}, which it would otherwise repeat."
+        """Those that take an axis off one of the tensor's dimensions, however far away; or else the nearest."""
+        candidates, told = self._completion.candidates, dict[str, dict[str, str]]()
+        causes = (node for node in self._graph.nodes if node in candidates.moved and is_op(node) and _is_hard(node))
+        far = [(node, axis) for node in causes for axis in self._moved(node) if self._leaves(node, axis)]
+        near = [(node, axis) for node in filter(is_op, self._neighbours()) for axis in self._moved(node)]
+        for moves, most in (far, _MOST_MOVES), (near, 1):
+            for node, axis in moves:
+                if len(places := told.setdefault(self._grid.parents[axis], {})) < most:
+                    is_stuck = axis in candidates.only_moving(node)
+                    reason = "which it would otherwise repeat" if is_stuck else "since that is cheaper for the step"
+                    places.setdefault(self._place(node), reason)
+        for name, places in told.items():
+            yield from (f"{name!r} moves to a free dimension at {place}, {reason}." for place, reason in places.items())
+
+    def _leaves(self, node: Node, axis: int) -> bool:
+        """Whether the annotation that splits the tensor along `axis` also reaches one of the node's operands."""
+        marks, placement = self._completion.candidates.marks, self._layout[axis]
+        own = marks.at(self._value, placement.dim).items() if isinstance(placement, Split) else ()
+        origins = [origin for mark, origin in own if mark.axis == axis]
+        reached = (marks.at(value, dim) for value in node.reads for dim in range(len(value.shape)))
+        return any(mark.axis == axis and origin in origins for on in reached for mark, origin in on.items())
 
     def meetings(self) -> Iterator[str]:
         told: dict[frozenset[int], Meeting] = {}
@@ -185,6 +200,15 @@ class _Story:
         own = [c for c in self._summary.collectives if isinstance(c._instr, Reshard) and c._instr.source.value in mine]
         for row in grouped(own)[:_MOST_RESHARDS]:
             yield f"It takes {row.title} in the {row.phase} phase at {row.line}: {in_bytes(row.bytes_sent)}."
+
+
+def _is_hard(node: Node) -> bool:
+    """A move starts at a matmul, or at an op that needs a dimension whole. The ops around it only follow."""
+    rule = node.rule
+    whole = (
+        rule.sizes[factor] > 1 for dims in rule.operands for dim in dims for factor in dim if factor in rule.replicated
+    )
+    return rule.heavy or any(whole)
 
 
 def _given(annotation: Annotation) -> str:
