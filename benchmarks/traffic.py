@@ -35,7 +35,7 @@ def cost_of(compiled: Compiled, target: str = "cpu") -> Cost:
     memory = compiled.memory_analysis()
     return Cost(
         sum(c.total_bytes for c in collectives(compiled.as_text(), credit_slices=target == "cpu")),
-        compiled.cost_analysis()["flops"] if target == "cpu" else math.nan,  # none is given without a device
+        compiled.cost_analysis().get("flops", 0) if target == "cpu" else math.nan,  # none is given without a device
         memory.argument_size_in_bytes + memory.temp_size_in_bytes,
     )
 

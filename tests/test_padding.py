@@ -117,15 +117,15 @@ def test_a_sum_over_a_flattened_padded_dimension_sends_only_totals():
     def fn(x, w):
         return jax.nn.softmax(x.reshape(-1, 5) @ w, 0).max(0)
 
-    assert 0 < checked(fn, grid(x=8), {"x": [None, "x", None]}, normal(3, 29, 5), normal(5, 4)).bytes_sent < 100
+    assert 0 < checked(fn, grid(x=8), {"x": [None, "x", None]}, normal(3, 999, 5), normal(5, 4)).bytes_sent < 100
 
 
 def test_a_linear_recurrence_sends_less_than_its_input():
     def scanned(a, b):
         return lax.associative_scan(lambda x, y: (x[0] * y[0], x[1] * y[0] + y[1]), (jnp.tanh(a), b))[1]
 
-    plan = checked(scanned, grid(x=4), {"[ab]": ["x", None]}, normal(1024, 3), normal(1024, 3, seed=1))
-    assert plan.bytes_sent < 1024 * 3 * 4 / 4
+    plan = checked(scanned, grid(x=4), {"[ab]": ["x", None]}, normal(96, 512), normal(96, 512, seed=1))
+    assert plan.bytes_sent < 96 * 512 * 4 / 4
 
 
 def test_top_k_never_picks_padding():

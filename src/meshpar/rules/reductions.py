@@ -13,7 +13,7 @@ from meshpar.rules.elementwise import holds_partial_sums
 from meshpar.rules.padded import Padded
 from meshpar.rules.registry import rule
 from meshpar.rules.rule import Local, Rule, Unsupported, every_dim, make_rule
-from meshpar.spmd.device import identity
+from meshpar.spmd.device import flip_negatives, identity
 
 _COMBINE: dict[str, Callable[[Array, Array], Array]] = {
     "cumsum": lax.add,
@@ -22,6 +22,8 @@ _COMBINE: dict[str, Callable[[Array, Array], Array]] = {
     "cummin": lax.min,
     "cumlogsumexp": jnp.logaddexp,
 }
+_LEAST_SCATTERED = 1 << 12
+"""A second collective must save about this many bytes."""
 
 
 def _partial_kind(op: Op) -> Partial | None:
@@ -70,7 +72,13 @@ def _reduce(op: Op) -> Rule:
 def _reduce_twice(local: Local, x: Array) -> list[Array]:
     (own,) = local.op.bind(x)
     axes = tuple(sorted(axis for dim in local.op.params["axes"] for axis in local.axes(dim)))
-    return local.op.bind(local.device.all_gather(own, axes), axes=(0,)) if axes else [own]
+    device, count = local.device, local.device.grid.size(axes)
+    if own.nbytes * (count - 2) < _LEAST_SCATTERED:
+        return local.op.bind(device.all_gather(own, axes), axes=(0,)) if axes else [own]
+    # As in a ring's all-reduce, each device finishes one share of the result.
+    shares = jnp.pad(own.ravel(), (0, -own.size % count)).reshape(count, -1)
+    (share,) = local.op.bind(device.all_to_all(shares, axes), axes=(0,))
+    return [device.join(share, axes, 0)[: own.size].reshape(own.shape)]
 
 
 @rule("reduce")
@@ -165,12 +173,9 @@ def _top_k_of_rows(padded: Padded, x: Value) -> list[Value]:
         raise Unsupported
     bits = np.dtype(f"int{8 * dtype.itemsize}")
 
-    def ordered(x: Array) -> Array:
-        return jnp.where(x < 0, x ^ np.iinfo(bits).max, x)
-
     def top_k(ranks: Array) -> list[Array]:
         values, indices = lax.top_k(ranks, k, axis=dim)
-        return [lax.bitcast_convert_type(ordered(values), dtype), indices]
+        return [lax.bitcast_convert_type(flip_negatives(values), dtype), indices]
 
-    ranks = padded.spell(lambda x: ordered(lax.bitcast_convert_type(x, bits)), x)
+    ranks = padded.spell(lambda x: flip_negatives(lax.bitcast_convert_type(x, bits)), x)
     return padded.spell(top_k, *padded.neutral(ranks, np.iinfo(bits).min))

@@ -72,9 +72,9 @@ class Device:
         # XLA's pmax may drop a NaN. As integers in the same order, with NaN at the winning end, it cannot.
         wide = x if x.dtype.itemsize >= 4 else x.astype(np.float32)
         limits = np.iinfo(f"int{8 * wide.dtype.itemsize}")
-        ordered = _flip_negatives(lax.bitcast_convert_type(wide, limits.dtype))
+        ordered = flip_negatives(lax.bitcast_convert_type(wide, limits.dtype))
         ordered = jnp.where(wide != wide, limits.max if reduction == Partial.MAX else limits.min, ordered)
-        return lax.bitcast_convert_type(_flip_negatives(reduce(ordered, names)), wide.dtype).astype(x.dtype)
+        return lax.bitcast_convert_type(flip_negatives(reduce(ordered, names)), wide.dtype).astype(x.dtype)
 
     def all_gather(self, x: Array, axes: Axes) -> Array:
         """Every device's `x`, along a new first dimension."""
@@ -114,7 +114,8 @@ def _summable(x: Array) -> Array:
     return x.astype(np.float32) if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 2 else x
 
 
-def _flip_negatives(bits: Array) -> Array:
+def flip_negatives(bits: Array) -> Array:
+    """Turns the bits of floats into integers in the same order, and back."""
     return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
