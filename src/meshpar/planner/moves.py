@@ -137,7 +137,7 @@ class _Mover:
                     yield node, Stake(gathered, self.work(node))
 
     def _blocked(self, flood: Flood) -> Iterator[tuple[Node, Value]]:
-        """The axis moves on from the nodes that would gather what the flood writes, and from matmuls that read a sum."""
+        """The axis moves on from nodes that would gather what the flood writes, and from matmuls that read a sum."""
         for value in (value for node in flood.choices for value in node.writes):
             for node, _ in self.graph.readers.get(value, ()):
                 is_new = not self._offered(node) and (value in flood.splits or node.rule.heavy)
@@ -206,7 +206,7 @@ class _Mover:
         return flood
 
     def _crowds(self, node: Node, choice: SplitFactor) -> bool:
-        """Whether another axis could then not make its only move there. The node stays a seed, and finds another place."""
+        """Whether the choice is in the way of another axis's only move. The node then stays a seed of its own."""
         others = (
             (axis, own[0]) for axis, own in self.moved.get(node, {}).items() if axis != self.axis and len(own) == 1
         )

@@ -44,7 +44,7 @@ class Openings:
             return self._is_off_batch(node) and len(list(self.split_operands(node))) > 1
         if self.chunked(node):
             return True
-        if not rule.selects or not self.only_reduces(node) or any(value.shape for value in node.reads[1:]):
+        if not _is_slice(node) or not self.only_reduces(node):
             return False
         return node.weight * node.writes[0].nbytes * self._grid.sizes[self._axis] > node.reads[0].nbytes
 
@@ -53,7 +53,7 @@ class Openings:
         rule, marks = node.rule, self._marks
         if not (node.reads and node.reads[0].shape and node.writes) or node.reads[0].constant is not None:
             return None
-        if not rule.selects and node.classes[rule.operands[0][0][0]] not in marks.classes.stepped:
+        if node.classes[rule.operands[0][0][0]] not in marks.classes.stepped and not self._is_one_of_many(node):
             return None
         given = (origin for mark, origin in marks.at(node.reads[0], 0).items() if mark.axis == self._axis)
         kept = self._origins(node, rule.reduced)
@@ -65,6 +65,11 @@ class Openings:
             return False
         operands = zip(matmul.reads, matmul.rule.operands)
         return all(v in (split if matmul.rule.split_of(dims, *choice) else self._owners) for v, dims in operands)
+
+    def _is_one_of_many(self, node: Node) -> bool:
+        """Chunks are many slices of one value. A single slice, as of a table of positions, is no chunk."""
+        readers = (reader for reader, _ in self._graph.readers[node.reads[0]])
+        return _is_slice(node) and sum(one.weight * len(one.writes) for one in readers if _is_slice(one)) > 1
 
     def _origins(self, node: Node, but: Container[int] = ()) -> list[Origin | None]:
         on, own = self._marks.on, (choice for choice in self._own(node) if choice.factor not in but)
@@ -135,6 +140,11 @@ class Openings:
     @functools.cached_property
     def _owners(self) -> dict[Value, Node]:
         return weights_of(self._graph, self._graph.arguments, matmuls=True)
+
+
+def _is_slice(node: Node) -> bool:
+    """A lookup also selects, but by an array of indices."""
+    return node.rule.selects and not any(value.shape for value in node.reads[1:])
 
 
 def shared_factors(node: Node) -> set[int]:

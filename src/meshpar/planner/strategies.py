@@ -57,7 +57,7 @@ class Enumerator:
     def of(
         self, node: Node, choices: AxisChoices, pinned: Pinned, twin: int | None = None, optional: Axes = ()
     ) -> Strategies:
-        """The `twin` axis takes its choices together with the one before it. An `optional` one need not split a matmul."""
+        """The `twin` axis chooses together with the one before it. An `optional` axis need not split a matmul."""
         crossing = node.port and node.crossing and (node.crossing, node.port.enters, node.port.chunks)
         key: tuple[Hashable, ...] = (node.rule, node.kind, node.in_branch, crossing, choices, pinned, twin, optional)
         key += (*(value.dtype for value in node.writes[:1]), bool(node.reads))
