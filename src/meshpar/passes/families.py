@@ -16,7 +16,7 @@ _RESIZABLE |= {"scatter-min", "scatter-max"}
 
 
 @dataclass
-class Family:
+class ValueFamily:
     members: dict[Value, int] = field(default_factory=dict)
     """Each has the dimension here."""
     cutting: dict[Op, int] = field(default_factory=dict)
@@ -57,9 +57,9 @@ class Relatives:
         for value in (*block.params, *block.results):
             self._uses[value].append((None, 0))
 
-    def family(self, first: Value, dim: int, belongs: Callable[[Op, Value, int], bool]) -> Family:
+    def family(self, first: Value, dim: int, belongs: Callable[[Op, Value, int], bool]) -> ValueFamily:
         """`belongs` says whether an op passes the dimension on to one of its values."""
-        family, worklist = Family({first: dim}), [first]
+        family, worklist = ValueFamily({first: dim}), [first]
         while worklist:
             value = worklist.pop()
             dim = family.members[value]

@@ -55,7 +55,7 @@ def _scattered(op: Op, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) 
     return result
 
 
-REARRANGING: dict[str, Callable[..., Any]] = {
+REARRANGING: dict[str, Any] = {
     "reshape": lambda op, x: x.transpose(op.params["dimensions"] or range(x.ndim)).reshape(op.outputs[0].shape),
     "squeeze": lambda op, x: x.reshape(op.outputs[0].shape),
     "transpose": lambda op, x: x.transpose(op.params["permutation"]),

@@ -1,4 +1,4 @@
-"""Rewrites what cuts or joins a split dimension, so that its rows stay on their devices. Other dimensions stay as written."""
+"""Rewrites what cuts or joins a split dimension, so that its rows stay on their devices."""
 
 import functools
 import itertools

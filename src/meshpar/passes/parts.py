@@ -13,10 +13,10 @@ from meshpar.graph.copying import Renaming, renamed
 from meshpar.graph.ir import Op, Value
 from meshpar.graph.site import Site
 from meshpar.graph.spelling import spelled
-from meshpar.passes.families import Family
+from meshpar.passes.families import ValueFamily
 from meshpar.passes.shifts import Piece, cut, pieces_of
 
-Run = tuple[int, int]
+RowRun = tuple[int, int]
 """The first of some rows, and their number."""
 _SHAPE_PARAMS = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
 
@@ -28,7 +28,7 @@ def with_rows(value: Value, dim: int, rows: int) -> Value:
 class InParts:
     """A member is still written whole as well, for the family's ends. What no op reads is pruned later."""
 
-    def __init__(self, family: Family, runs: Callable[[int], list[Run]]) -> None:
+    def __init__(self, family: ValueFamily, runs: Callable[[int], list[RowRun]]) -> None:
         """`runs` gives the parts of a dimension of some size."""
         self.family, self.runs = family, runs
         self.replaced = [*family.cutting, *family.carrying]
@@ -86,7 +86,7 @@ class InParts:
                 part.fill = source.fill
                 self.spell(functools.partial(lax.broadcast, sizes=part.shape), [source], part, site)
             elif source.shape != part.shape:
-                ends = {"start_index": first, "limit_index": first + length}
+                ends: dict[str, Any] = {"start_index": first, "limit_index": first + length}
                 self.spell(functools.partial(lax.slice_in_dim, axis=dim, **ends), [source], part, site)
             made.append(source if source.shape == part.shape else part)
         return made[0] if len(made) == 1 else self._joined(made, dim, like.like(), site)
@@ -106,7 +106,7 @@ class InParts:
             return [(op, True)]
         whole = x if op.name == "slice" else result
         middle = with_rows(result if op.name == "slice" else x, dim, whole.shape[dim])
-        idle = {"start_indices": [0] * len(x.shape), "strides": [1] * len(x.shape)}
+        idle: dict[str, list[Any]] = {"start_indices": [0] * len(x.shape), "strides": [1] * len(x.shape)}
         idle |= {"limit_indices": list(middle.shape), "padding_config": [(0, 0, 0)] * len(x.shape)}
         along, rest = {}, {}
         for name in op.params.keys() & idle:

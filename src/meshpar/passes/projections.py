@@ -12,8 +12,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from meshpar.graph.ir import Op, Value
-from meshpar.passes.families import Family, Relatives, cut_dims
-from meshpar.passes.parts import InParts, Run
+from meshpar.passes.families import ValueFamily, Relatives, cut_dims
+from meshpar.passes.parts import InParts, RowRun
 
 LocalBytes = Callable[[Value, int], float]
 """What a device would hold of a value, if a dimension of it were not split."""
@@ -41,11 +41,11 @@ def _belongs(first: Value, op: Op, value: Value, dim: int) -> bool:
     return op.name != "dot_general" and 2 * math.prod(value.shape) > math.prod(first.shape)
 
 
-def _scaled(bounds: Sequence[int], size: int) -> list[Run]:
+def _scaled(bounds: Sequence[int], size: int) -> list[RowRun]:
     return [(a * size // bounds[-1], (b - a) * size // bounds[-1]) for a, b in itertools.pairwise(bounds)]
 
 
-def _moves_less(family: Family, local_bytes: LocalBytes) -> bool:
+def _moves_less(family: ValueFamily, local_bytes: LocalBytes) -> bool:
     """Whether the values that would have to be cut or joined are smaller than those that are now."""
     borders = {(value, family.members[value]): None for _, value in family.ends}
     for op, dims in family.carrying.items():
@@ -60,7 +60,7 @@ def _whole(op: Op) -> Value:
     return op.inputs[0] if op.name in ("slice", "split") else op.outputs[0]
 
 
-def _runs_of(op: Op, dim: int) -> list[Run]:
+def _runs_of(op: Op, dim: int) -> list[RowRun]:
     """Where the parts that `op` takes or places lie in its whole."""
     if op.name == "slice":
         return [(op.params["start_indices"][dim], op.outputs[0].shape[dim])]
@@ -71,9 +71,9 @@ def _runs_of(op: Op, dim: int) -> list[Run]:
     return list(zip(itertools.accumulate(sizes, initial=0), sizes))
 
 
-def _bounds(family: Family, size: int) -> list[int]:
+def _bounds(family: ValueFamily, size: int) -> list[int]:
     """Where the parts begin and end, out of `size`; or nothing, unless all ops agree on parts that are unequal."""
-    parts: set[Run] = set()
+    parts: set[RowRun] = set()
     for op, dim in family.cutting.items():
         whole, runs = _whole(op), _runs_of(op, dim)
         if not runs or [x for x in (*op.inputs, *op.outputs) if x in family.members] != [whole]:

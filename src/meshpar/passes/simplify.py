@@ -40,7 +40,7 @@ def _rewrite(block: Block, outer: dict[Value, Value], evaluator: Evaluator) -> N
 
 
 def _without_empty(op: Op, same: Renaming) -> list[Op]:
-    """Empty results become constants, and empty sums zeros. `jnp.pad` joins empty edges to dimensions that it leaves alone."""
+    """Empty results become constants, and empty sums zeros. `jnp.pad` joins empty edges to what it leaves alone."""
     if op.primitive is None or op.effectful or op.name == ANNOTATION:
         return [op]
     if op.name == "reduce_sum" and not op.inputs[0].nbytes and op.outputs[0].nbytes and op.outputs[0].shape:

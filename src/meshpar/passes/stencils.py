@@ -18,8 +18,8 @@ from meshpar.graph.copying import Renaming
 from meshpar.graph.ir import Op, Value
 from meshpar.graph.site import Site
 from meshpar.passes.convolutions import convolve_parts, convolve_rows, spatial_index
-from meshpar.passes.families import Family, Relatives
-from meshpar.passes.parts import InParts, Run, with_rows
+from meshpar.passes.families import ValueFamily, Relatives
+from meshpar.passes.parts import InParts, RowRun, with_rows
 from meshpar.passes.shifts import Piece, cut, pieces_of, shift_of
 
 _NEAR = 4
@@ -51,7 +51,7 @@ def _belongs(size: int, _: Op, value: Value, dim: int) -> bool:
     return _is_near(value.shape[dim], size)
 
 
-def _can_frame(family: Family, size: int) -> bool:
+def _can_frame(family: ValueFamily, size: int) -> bool:
     """Every op must keep the rows apart, so that what a frame holds beside them never shows."""
     for op, dims in family.carrying.items():
         sizes = {value.shape[dim] for value, dim in zip((*op.inputs, *op.outputs), dims) if dim is not None}
@@ -66,12 +66,12 @@ def _can_frame(family: Family, size: int) -> bool:
 
 
 class Framed(InParts):
-    def __init__(self, family: Family, size: int) -> None:
+    def __init__(self, family: ValueFamily, size: int) -> None:
         super().__init__(family, self._frame)
         self._size, self._convolutions = size, {op: value for op, value in family.ends if op}
         self.replaced += self._convolutions
 
-    def _frame(self, rows: int) -> list[Run]:
+    def _frame(self, rows: int) -> list[RowRun]:
         start = int((rows - self._size) / 2)
         runs = [(0, start), (start, self._size), (start + self._size, rows - start - self._size)]
         return [run for run in runs if run[1] > 0]
