@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from meshpar.graph.ir import Op, Value
-from meshpar.passes.families import ValueFamily, Relatives, cut_dims
+from meshpar.passes.families import Relatives, ValueFamily, cut_dims
 from meshpar.passes.parts import InParts, RowRun
 
 LocalBytes = Callable[[Value, int], float]

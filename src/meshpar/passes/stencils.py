@@ -18,7 +18,7 @@ from meshpar.graph.copying import Renaming
 from meshpar.graph.ir import Op, Value
 from meshpar.graph.site import Site
 from meshpar.passes.convolutions import convolve_parts, convolve_rows, spatial_index
-from meshpar.passes.families import ValueFamily, Relatives
+from meshpar.passes.families import Relatives, ValueFamily
 from meshpar.passes.parts import InParts, RowRun, with_rows
 from meshpar.passes.shifts import Piece, cut, pieces_of, shift_of
 
