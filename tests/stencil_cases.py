@@ -1,5 +1,6 @@
 """Stencils as people write them. Each maps a grid to a grid of the same size, or of half of it."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -35,6 +36,12 @@ def convolve(u, mode, stride=1):
     return lax.conv(padded, normal(1, 1, 5, 3) * u.mean(), (stride, stride), "VALID")[0, 0]
 
 
+def time_steps(u):
+    """The loop reads coefficients of the interior's size, and its gradient keeps fluxes of each step."""
+    speed = jnp.cos(u[1:-1])
+    return lax.scan(lambda u, _: (fluxes(u).at[1:-1].add(speed * u[2:] / 8), None), u, length=2)[0]
+
+
 def wide(u, mode):
     padded = jnp.sin(jnp.pad(u, 2, mode))
     return padded[4:, 2:-2] - padded[:-4, 1:-3] * padded[3:-1, 4:]
@@ -60,6 +67,8 @@ STENCILS = {
     "coefficients": lambda u: u.at[1:-1].add(u[2:] * normal(len(u) - 2, 1) * jnp.linspace(0, 1, len(u) - 2)[:, None]),
     "fluxes": fluxes,
     "ghost cells": ghost_cells,
+    "time steps": time_steps,
+    "recomputed": lambda u: u.at[1:].set(jax.checkpoint(jnp.sin)(lax.cond(u[0, 0] > 0, jnp.cos, jnp.tanh, u[:-1]))),
     "in a loop": lambda u: lax.fori_loop(0, 1, lambda _, u: u.at[INNER].add(0.1 * laplacian(u)), u),
     **{mode: lambda u, mode=mode: laplacian(jnp.pad(u, 1, mode)) for mode in MODES},
     **{f"wide {mode}": lambda u, mode=mode: wide(u, mode) for mode in ("reflect", "edge", "wrap")},
@@ -79,7 +88,7 @@ def random_stencil(seed):
             return options[rng.integers(len(options))]
 
         def fitted(x, shape):
-            lows = [rng.integers(min(0, new - old), max(0, new - old) + 1) for old, new in zip(x.shape, shape)]
+            lows = [int(rng.integers(min(0, new - old), max(0, new - old) + 1)) for old, new in zip(x.shape, shape)]
             if all(old >= new for old, new in zip(x.shape, shape)):
                 return x[tuple(slice(-low, new - low) for low, new in zip(lows, shape))]
             return lax.pad(x, 0.5, [(low, new - old - low, 0) for low, old, new in zip(lows, x.shape, shape)])
@@ -102,6 +111,8 @@ def random_stencil(seed):
             updated,
             updated,
             convolved,
+            lambda x, y: lax.scan(lambda c, s: (jnp.sin(c * s + x), fitted(y, x.shape) * c), x, normal(2))[1].sum(0),
+            lambda x, y: lax.cond(y[0, 0] > 0, jax.checkpoint(jnp.sin), lambda x: x * fitted(y, x.shape), x),
             lambda x, y: x[pick([0, 1, 2]) : pick([None, -1]), pick([0, 1]) : pick([None, -2])],
             lambda x, y: jnp.pad(x, rng.integers(3, size=(2, 2)), pick(MODES)),
             lambda x, y: jnp.sin(x) * fitted(y, x.shape),

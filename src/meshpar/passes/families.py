@@ -1,12 +1,13 @@
 """Finds the values that share a dimension, from the op that cuts or joins it to those where it begins and ends."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from meshpar.graph.ir import ANNOTATION, SHARD_MAP, SHIFT, Block, Op, Value
+from meshpar.graph.ports import OUTSIDE, Port, ports
 from meshpar.rules import Rules
 
 _RESIZABLE = {"broadcast_in_dim", "iota", "reshape", "rev", "tile", "slice", "pad", "split", "concatenate", SHIFT}
@@ -23,8 +24,10 @@ class ValueFamily:
     """These take or place rows along it."""
     carrying: dict[Op, list[int | None]] = field(default_factory=dict)
     """These treat each row alike, and may sum them. The list has the dimension of each operand and result."""
+    crossing: dict[Op, None] = field(default_factory=dict)
+    """Members enter or leave the regions of these."""
     ends: list[tuple[Op | None, Value]] = field(default_factory=list)
-    """Any other op that reads or writes a member. None stands for the block."""
+    """Any other op that reads or writes a member. None stands for the step's arguments and results."""
     is_tangled: bool = False
     """A value has the dimension twice."""
 
@@ -45,42 +48,61 @@ def holds_numbers(op: Op) -> bool:
     return all(isinstance(value.dtype, np.dtype) and value.nbytes for value in (*op.inputs, *op.outputs))
 
 
+Belongs = Callable[[Op, Value, int], bool]
+"""Says whether an op passes the dimension on to one of its values, which has it there."""
+
+
 class Relatives:
-    """Finds the families of one block."""
+    """Finds the families of a step."""
 
     def __init__(self, block: Block, rules: Rules) -> None:
         self._rules = rules
-        self._uses = defaultdict[Value, list[tuple[Op | None, int]]](list)
-        for op in block.ops:
-            for i, value in enumerate((*op.inputs, *op.outputs)):
+        self._uses = defaultdict[Value, list[tuple[Op, int]]](list)
+        self._ports = defaultdict[Value, list[tuple[Op, Port, bool]]](list)
+        """Each says too whether the value is a stack of what the region sees."""
+        self.boundary = {*block.params, *block.results}
+        for op in block.walk():
+            for i, value in enumerate(() if op.regions else (*op.inputs, *op.outputs)):
                 self._uses[value].append((op, i))
-        for value in (*block.params, *block.results):
-            self._uses[value].append((None, 0))
+            for port in ports(op) if op.regions else ():
+                for value, is_stack in _values_at(op, port):
+                    self._ports[value].append((op, port, is_stack))
 
-    def family(self, first: Value, dim: int, belongs: Callable[[Op, Value, int], bool]) -> ValueFamily:
-        """`belongs` says whether an op passes the dimension on to one of its values."""
+    def family(self, first: Value, dim: int, belongs: Belongs) -> ValueFamily:
         family, worklist = ValueFamily({first: dim}), [first]
         while worklist:
             value = worklist.pop()
-            dim = family.members[value]
-            for op, i in self._uses[value]:
-                if op is not None and holds_numbers(op) and dim in cut_dims(op):
-                    dims = [dim if other.shape else None for other in (*op.inputs, *op.outputs)]
-                    family.is_tangled |= family.cutting.setdefault(op, dim) != dim or op in family.carrying
-                elif op is not None and (dims := self._carried(op, i, dim)):
-                    family.is_tangled |= family.carrying.setdefault(op, dims) != dims or op in family.cutting
-                else:
-                    family.ends.append((op, value))
-                    continue
-                for other, own in zip((*op.inputs, *op.outputs), dims):
-                    if own is not None and belongs(op, other, own):
-                        worklist += [] if other in family.members else [other]
-                        family.is_tangled |= family.members.setdefault(other, own) != own
+            family.ends += [(None, value)] * (value in self.boundary)
+            for op, other, own in (*self._through_ops(family, value), *self._through_ports(family, value, belongs)):
+                if belongs(op, other, own):
+                    worklist += [] if other in family.members else [other]
+                    family.is_tangled |= family.members.setdefault(other, own) != own
         return family
+
+    def _through_ops(self, family: ValueFamily, value: Value) -> Iterator[tuple[Op, Value, int]]:
+        dim = family.members[value]
+        for op, i in self._uses[value]:
+            if holds_numbers(op) and dim in cut_dims(op):
+                dims = [dim if other.shape else None for other in (*op.inputs, *op.outputs)]
+                family.is_tangled |= family.cutting.setdefault(op, dim) != dim or op in family.carrying
+            elif dims := self._carried(op, i, dim):
+                family.is_tangled |= family.carrying.setdefault(op, dims) != dims or op in family.cutting
+            else:
+                family.ends.append((op, value))
+            yield from ((op, x, own) for x, own in zip((*op.inputs, *op.outputs), dims) if own is not None)
+
+    def _through_ports(self, family: ValueFamily, value: Value, belongs: Belongs) -> Iterator[tuple[Op, Value, int]]:
+        for op, port, is_stack in self._ports[value]:
+            dim = family.members[value] - is_stack
+            if dim < 0 or not belongs(op, value, family.members[value]):
+                family.ends.append((op, value))
+            else:
+                family.crossing[op] = None
+                yield from ((op, other, dim + is_stack) for other, is_stack in _values_at(op, port))
 
     def _carried(self, op: Op, tensor: int, dim: int) -> list[int | None]:
         """The dimension of each operand and result that goes with `tensor`'s; or nothing, if it cannot be resized."""
-        if op.regions or op.effectful or op.mesh or op.name in (ANNOTATION, SHARD_MAP) or not holds_numbers(op):
+        if op.effectful or op.mesh or op.name in (ANNOTATION, SHARD_MAP) or not holds_numbers(op):
             return []
         rule = self._rules.of(op)
         tensors = (*rule.operands, *rule.results)
@@ -97,3 +119,8 @@ class Relatives:
         # An update or a pad that lacks the dimension in what it places puts that at some rows and not at others.
         placed = {"dynamic_update_slice": 1, "pad": 0}.get(op.name, 2 if op.name.startswith("scatter") else tensor)
         return dims if is_major and is_whole and is_own and dims[placed] is not None else []
+
+
+def _values_at(op: Op, port: Port) -> list[tuple[Value, bool]]:
+    ends = zip((*port.reads, *port.writes), (*port.sources(op), *port.targets(op)))
+    return [(value, port.stacked and end.region == OUTSIDE) for end, value in ends]

@@ -48,12 +48,15 @@ def keep_rows_in_place(block: Block, boundary: Boundary, grid: Grid, rules: Rule
             inner.ops = [new for op in inner.ops for new in (respelled[op]() if op in respelled else [op])]
         prune(block)
     for _ in range(_MOST_ROUNDS):
-        reached = _Reached(block, boundary, grid, rules)
-        plans = {inner: _in_parts(inner, reached, grid, rules) for inner in block.blocks()}
-        if not any(plans.values()):
+        if not (found := _in_parts(block, _Reached(block, boundary, grid, rules), grid, rules)):
             return
-        for inner, plan in plans.items():
-            rewrite(inner, functools.partial(_replacement, plan))
+        by_op = {op: parts for parts in found for op in parts.replaced}
+        for parts in found:
+            parts.open_ports()
+        for inner in block.blocks():
+            rewrite(inner, functools.partial(_replacement, by_op))
+        for parts in found:
+            parts.close_ports()
         prune(block)
 
 
@@ -70,19 +73,20 @@ def _lattices(block: Block, reached: _Reached) -> Iterator[tuple[Op, Callable[[]
             yield op, functools.partial(spaced_apart, op, dims)
 
 
-def _in_parts(block: Block, reached: _Reached, grid: Grid, rules: Rules) -> dict[Op, InParts]:
-    """What rewrites each op. Of two families that share an op, one waits for the next round."""
-    cuts = [(op, dim) for op in block.ops for dim in cut_dims(op) if holds_numbers(op)]
+def _in_parts(block: Block, reached: _Reached, grid: Grid, rules: Rules) -> list[InParts]:
+    """Of two families that share an op or a value, one waits for the next round."""
+    cuts = [(op, dim) for op in block.walk() for dim in cut_dims(op) if holds_numbers(op)]
     if not cuts:
-        return {}
-    plan, relatives = dict[Op, InParts](), Relatives(block, rules)
+        return []
+    found, taken, relatives = [], set[Op | Value](), Relatives(block, rules)
     stencils = find_stencils(cuts, relatives, grid.mesh.size)
-    for found in itertools.chain(stencils, find_projections(cuts, relatives, reached.local_bytes)):
-        first, dim = next(iter(found.family.members.items()))
-        if plan.keys().isdisjoint(found.replaced) and reached.ways(first, dim) > 1:
-            plan.update(dict.fromkeys(found.replaced, found))
-    return plan
+    for parts in itertools.chain(stencils, find_projections(cuts, relatives, reached.local_bytes)):
+        members = parts.family.members
+        if taken.isdisjoint(own := [*parts.replaced, *members]) and reached.ways(*next(iter(members.items()))) > 1:
+            found.append(parts)
+            taken.update(own)
+    return found
 
 
-def _replacement(plan: dict[Op, InParts], op: Op, same: Renaming) -> list[Op]:
-    return plan[op].replacement(op, same) if op in plan else [op]
+def _replacement(by_op: dict[Op, InParts], op: Op, same: Renaming) -> list[Op]:
+    return by_op[op].replacement(op, same) if op in by_op else [op]

@@ -11,6 +11,7 @@ from jax import lax
 
 from meshpar.graph.copying import Renaming, renamed
 from meshpar.graph.ir import Op, Value
+from meshpar.graph.ports import COUNTS
 from meshpar.graph.site import Site
 from meshpar.graph.spelling import spelled
 from meshpar.passes.families import ValueFamily
@@ -35,6 +36,32 @@ class InParts:
         self.ops: list[Op] = []
         self._parts: dict[tuple[Value, int], list[Value]] = {}
         self._pieces: dict[Value, list[Piece]] = {}
+
+    def open_ports(self) -> None:
+        """Before any op is replaced, makes the parts of the members that control flow writes."""
+        for op in self.family.crossing:
+            for values in (op.outputs, *(region.params for region in op.regions)):
+                for value, dim in ((x, self.family.members[x]) for x in values if x in self.family.members):
+                    self._parts[value, dim] = [with_rows(value, dim, rows) for _, rows in self.runs(value.shape[dim])]
+                    for part in self._parts[value, dim]:
+                        part.producer, part.fill = value.producer, value.fill
+
+    def close_ports(self) -> None:
+        """Once the ops are replaced, hands the parts in and out."""
+        for op in self.family.crossing:
+            start, counts = 0, {}
+            for name in COUNTS.get(op.name, ()):
+                counts[name] = len(self._in_parts(op.inputs[start : start + op.params[name]], op.site))
+                start += op.params[name]
+            op.params = op.params | counts
+            op.inputs, op.outputs = self._in_parts(op.inputs, op.site), self._in_parts(op.outputs, op.site)
+            for region in op.regions:
+                region.params = self._in_parts(region.params, op.site)
+                region.results = self._in_parts(region.results, op.site)
+
+    def _in_parts(self, values: Sequence[Value], site: Site) -> list[Value]:
+        members = self.family.members
+        return [part for x in values for part in (self.parts(x, members[x], site) if x in members else [x])]
 
     def replacement(self, op: Op, same: Renaming) -> list[Op]:
         """The new ops for one of those that are `replaced`."""

@@ -31,14 +31,19 @@ def _is_near(rows: int, size: int) -> bool:
 
 
 def find_stencils(cuts: Sequence[tuple[Op, int]], relatives: Relatives, ranks: int) -> Iterator["Framed"]:
-    """Of the sizes on an op's two sides, the grid's is the one that more of the `ranks` divide."""
+    """Of the sizes on an op's two sides, the grid's is an argument's, or else the one that more `ranks` divide."""
     found, seen = [], set[tuple[Value, int]]()
+    outer_sizes = {size for value in relatives.boundary for size in value.shape}
+
+    def merit(size: int) -> tuple[bool, int]:
+        return size in outer_sizes, math.gcd(size, ranks)
+
     for op, dim in cuts:
         values = [value for value in (*op.inputs, *op.outputs) if value.shape]
         largest = max(value.shape[dim] for value in values)
         values = [value for value in values if 2 * value.shape[dim] > largest]
-        found.append((max((value.shape[dim] for value in values), key=lambda n: math.gcd(n, ranks)), values, dim))
-    for size, values, dim in sorted(found, key=lambda one: -math.gcd(one[0], ranks)):
+        found.append((max((value.shape[dim] for value in values), key=merit), values, dim))
+    for size, values, dim in sorted(found, key=lambda one: merit(one[0]), reverse=True):
         first = next((value for value in values if _is_near(value.shape[dim], size)), None)
         if first is not None and not any((value, dim) in seen for value in values):
             family = relatives.family(first, dim, functools.partial(_belongs, size))
