@@ -78,7 +78,7 @@ def _in_parts(block: Block, reached: _Reached, grid: Grid, rules: Rules) -> list
     cuts = [(op, dim) for op in block.walk() for dim in cut_dims(op) if holds_numbers(op)]
     if not cuts:
         return []
-    found, taken, relatives = [], set[Op | Value](), Relatives(block, rules)
+    found, taken, relatives = [], set[object](), Relatives(block, rules)
     stencils = find_stencils(cuts, relatives, grid.mesh.size)
     for parts in itertools.chain(stencils, find_projections(cuts, relatives, reached.local_bytes)):
         members = parts.family.members

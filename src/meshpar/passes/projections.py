@@ -35,7 +35,7 @@ def find_projections(
 
 
 def _belongs(first: Value, op: Op, value: Value, dim: int) -> bool:
-    """A family ends at its parts, at the far side of a matmul, at control flow, and at what is small, such as a bias."""
+    """A family ends at its parts, across a matmul, at control flow, and at what is small, such as a bias."""
     if dim in cut_dims(op):
         return value is _whole(op)
     return op.name != "dot_general" and not op.regions and 2 * math.prod(value.shape) > math.prod(first.shape)
