@@ -11,12 +11,13 @@ from jax import lax
 
 from meshpar.graph.copying import Renaming, renamed
 from meshpar.graph.ir import Op, Value
+from meshpar.graph.ports import COUNTS
 from meshpar.graph.site import Site
 from meshpar.graph.spelling import spelled
-from meshpar.passes.families import Family
+from meshpar.passes.families import ValueFamily
 from meshpar.passes.shifts import Piece, cut, pieces_of
 
-Run = tuple[int, int]
+RowRun = tuple[int, int]
 """The first of some rows, and their number."""
 _SHAPE_PARAMS = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
 
@@ -28,13 +29,39 @@ def with_rows(value: Value, dim: int, rows: int) -> Value:
 class InParts:
     """A member is still written whole as well, for the family's ends. What no op reads is pruned later."""
 
-    def __init__(self, family: Family, runs: Callable[[int], list[Run]]) -> None:
+    def __init__(self, family: ValueFamily, runs: Callable[[int], list[RowRun]]) -> None:
         """`runs` gives the parts of a dimension of some size."""
         self.family, self.runs = family, runs
         self.replaced = [*family.cutting, *family.carrying]
         self.ops: list[Op] = []
         self._parts: dict[tuple[Value, int], list[Value]] = {}
         self._pieces: dict[Value, list[Piece]] = {}
+
+    def open_ports(self) -> None:
+        """Before any op is replaced, makes the parts of the members that control flow writes."""
+        for op in self.family.crossing:
+            for values in (op.outputs, *(region.params for region in op.regions)):
+                for value, dim in ((x, self.family.members[x]) for x in values if x in self.family.members):
+                    self._parts[value, dim] = [with_rows(value, dim, rows) for _, rows in self.runs(value.shape[dim])]
+                    for part in self._parts[value, dim]:
+                        part.producer, part.fill = value.producer, value.fill
+
+    def close_ports(self) -> None:
+        """Once the ops are replaced, hands the parts in and out."""
+        for op in self.family.crossing:
+            start, counts = 0, {}
+            for name in COUNTS.get(op.name, ()):
+                counts[name] = len(self._in_parts(op.inputs[start : start + op.params[name]], op.site))
+                start += op.params[name]
+            op.params = op.params | counts
+            op.inputs, op.outputs = self._in_parts(op.inputs, op.site), self._in_parts(op.outputs, op.site)
+            for region in op.regions:
+                region.params = self._in_parts(region.params, op.site)
+                region.results = self._in_parts(region.results, op.site)
+
+    def _in_parts(self, values: Sequence[Value], site: Site) -> list[Value]:
+        members = self.family.members
+        return [part for x in values for part in (self.parts(x, members[x], site) if x in members else [x])]
 
     def replacement(self, op: Op, same: Renaming) -> list[Op]:
         """The new ops for one of those that are `replaced`."""
@@ -86,7 +113,7 @@ class InParts:
                 part.fill = source.fill
                 self.spell(functools.partial(lax.broadcast, sizes=part.shape), [source], part, site)
             elif source.shape != part.shape:
-                ends = {"start_index": first, "limit_index": first + length}
+                ends: dict[str, Any] = {"start_index": first, "limit_index": first + length}
                 self.spell(functools.partial(lax.slice_in_dim, axis=dim, **ends), [source], part, site)
             made.append(source if source.shape == part.shape else part)
         return made[0] if len(made) == 1 else self._joined(made, dim, like.like(), site)
@@ -106,7 +133,7 @@ class InParts:
             return [(op, True)]
         whole = x if op.name == "slice" else result
         middle = with_rows(result if op.name == "slice" else x, dim, whole.shape[dim])
-        idle = {"start_indices": [0] * len(x.shape), "strides": [1] * len(x.shape)}
+        idle: dict[str, list[Any]] = {"start_indices": [0] * len(x.shape), "strides": [1] * len(x.shape)}
         idle |= {"limit_indices": list(middle.shape), "padding_config": [(0, 0, 0)] * len(x.shape)}
         along, rest = {}, {}
         for name in op.params.keys() & idle:

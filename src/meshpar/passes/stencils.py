@@ -18,8 +18,8 @@ from meshpar.graph.copying import Renaming
 from meshpar.graph.ir import Op, Value
 from meshpar.graph.site import Site
 from meshpar.passes.convolutions import convolve_parts, convolve_rows, spatial_index
-from meshpar.passes.families import Family, Relatives
-from meshpar.passes.parts import InParts, Run, with_rows
+from meshpar.passes.families import Relatives, ValueFamily
+from meshpar.passes.parts import InParts, RowRun, with_rows
 from meshpar.passes.shifts import Piece, cut, pieces_of, shift_of
 
 _NEAR = 4
@@ -31,14 +31,19 @@ def _is_near(rows: int, size: int) -> bool:
 
 
 def find_stencils(cuts: Sequence[tuple[Op, int]], relatives: Relatives, ranks: int) -> Iterator["Framed"]:
-    """Of the sizes on an op's two sides, the grid's is the one that more of the `ranks` divide."""
+    """Of the sizes on an op's two sides, the grid's is an argument's, or else the one that more `ranks` divide."""
     found, seen = [], set[tuple[Value, int]]()
+    outer_sizes = {size for value in relatives.boundary for size in value.shape}
+
+    def merit(size: int) -> tuple[bool, int]:
+        return size in outer_sizes, math.gcd(size, ranks)
+
     for op, dim in cuts:
         values = [value for value in (*op.inputs, *op.outputs) if value.shape]
         largest = max(value.shape[dim] for value in values)
         values = [value for value in values if 2 * value.shape[dim] > largest]
-        found.append((max((value.shape[dim] for value in values), key=lambda n: math.gcd(n, ranks)), values, dim))
-    for size, values, dim in sorted(found, key=lambda one: -math.gcd(one[0], ranks)):
+        found.append((max((value.shape[dim] for value in values), key=merit), values, dim))
+    for size, values, dim in sorted(found, key=lambda one: merit(one[0]), reverse=True):
         first = next((value for value in values if _is_near(value.shape[dim], size)), None)
         if first is not None and not any((value, dim) in seen for value in values):
             family = relatives.family(first, dim, functools.partial(_belongs, size))
@@ -51,7 +56,7 @@ def _belongs(size: int, _: Op, value: Value, dim: int) -> bool:
     return _is_near(value.shape[dim], size)
 
 
-def _can_frame(family: Family, size: int) -> bool:
+def _can_frame(family: ValueFamily, size: int) -> bool:
     """Every op must keep the rows apart, so that what a frame holds beside them never shows."""
     for op, dims in family.carrying.items():
         sizes = {value.shape[dim] for value, dim in zip((*op.inputs, *op.outputs), dims) if dim is not None}
@@ -66,12 +71,12 @@ def _can_frame(family: Family, size: int) -> bool:
 
 
 class Framed(InParts):
-    def __init__(self, family: Family, size: int) -> None:
+    def __init__(self, family: ValueFamily, size: int) -> None:
         super().__init__(family, self._frame)
         self._size, self._convolutions = size, {op: value for op, value in family.ends if op}
         self.replaced += self._convolutions
 
-    def _frame(self, rows: int) -> list[Run]:
+    def _frame(self, rows: int) -> list[RowRun]:
         start = int((rows - self._size) / 2)
         runs = [(0, start), (start, self._size), (start + self._size, rows - start - self._size)]
         return [run for run in runs if run[1] > 0]
