@@ -195,6 +195,7 @@ REDUCTIONS = {
     "extremes": ("reduce_max reduce_min", *each(lambda x: (x.max(1), x.min()), WILD, INTS)),
     "extremes of narrow types": ("reduce_max", *each(lambda x: x.max(1), FLAGS, FP8)),
     "product": ("reduce_prod", lambda x, n: (x.prod(1), n.prod()), WILD, INTS | 1),
+    "large product": ("reduce_prod", lambda x: x.prod(1), normal(1001, 6)),
     "logic": ("reduce_or reduce_and", lambda x: (x.any(1), (~x).all(0)), FLAGS),
     "bits": (
         "reduce_or reduce_and reduce_xor",
