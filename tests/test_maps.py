@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from test_moves import ROWS, checked, summed, swapped
+from traffic_checks import ROWS, checked, summed, swapped
 
 import meshpar as mp
 from helpers import normal
@@ -28,7 +28,9 @@ LOSSES = {
     "fewer chunks than devices": scanned(4),
     "a chunk a device": scanned(8),
     "map": lambda w, h: lax.map(lambda tokens: chunk_loss(w, tokens), h).sum(),
-    "fori": lambda w, h: lax.fori_loop(0, 4, lambda i, s: s + chunk_loss(w, lax.dynamic_slice_in_dim(h, 4 * i, 4)), 0.0),
+    "fori": lambda w, h: lax.fori_loop(
+        0, 4, lambda i, s: s + chunk_loss(w, lax.dynamic_slice_in_dim(h, 4 * i, 4)), 0.0
+    ),
     "unrolled": lambda w, h: sum(chunk_loss(w, h[i : i + 4]) for i in range(0, 16, 4)),
 }
 
@@ -65,6 +67,7 @@ def test_each_device_maps_over_its_own_rows(name):
     assert plan.repeated_flops == 0 and plan.bytes_sent == 0
 
 
+@pytest.mark.filterwarnings("ignore:.*no known trip count")
 def test_rows_may_take_different_numbers_of_turns():
     def shrunk(w, h):
         return lax.map(lambda row: lax.while_loop(lambda x: (x @ x) > 1, lambda x: x @ w[:, :16] / 2, row), h[:, 0])

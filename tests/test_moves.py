@@ -5,29 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from traffic_checks import COLUMNS, ROWS, X, checked, summed, swapped
 
 import meshpar as mp
-from helpers import assert_close, bytes_on_a_device, compiled_bytes, normal, plain, shaped
+from helpers import assert_close, bytes_on_a_device, normal, plain, shaped
 
-X = mp.ProcessMesh.grid(x=8)
-ROWS, COLUMNS = ["x", ...], [None, "x", ...]
 ATTENTIONS = pytest.mark.parametrize("attend", [jax.nn.dot_product_attention, mp.attention], ids=["plain", "fused"])
-
-
-def checked(fn, specs, *args, mesh=X, **options):
-    step = mp.jit(fn, mesh, specs=specs, **options)
-    assert_close(step(*args), plain(fn, *args), 1e-4)
-    assert compiled_bytes(step, *args) <= 1.02 * step.plan(*args).bytes_sent + 64
-    return step.plan(*args)
-
-
-def swapped(array, devices=8):
-    """What a device sends in an all-to-all of the array."""
-    return array.nbytes * (devices - 1) / devices**2
-
-
-def summed(array, devices=8):
-    return 2 * array.nbytes * (devices - 1) / devices
 
 
 @pytest.mark.parametrize("fn", [jnp.sort, lambda x: jnp.median(x, -1, keepdims=True) - x], ids=["sort", "median"])
@@ -129,10 +112,12 @@ def test_a_cache_with_fewer_heads_than_devices_stays_split_from_step_to_step():
 
 
 def test_a_cache_is_split_further_when_memory_is_short_though_that_is_slower():
-    args = projections(64, 16), [shaped(8, 4096, 2, 8)] * 2, normal(8, 1, 64), np.int32(0)
+    args = projections(64, 16), [shaped(8, 1 << 17, 2, 8)] * 2, normal(8, 1, 64), np.int32(0)
 
     def within(memory):
-        return mp.jit(decode, X, specs=MEGATRON, donate_argnums=1, hardware=mp.Hardware("h100", memory=memory)).plan(*args)
+        return mp.jit(decode, X, specs=MEGATRON, donate_argnums=1, hardware=mp.Hardware("h100", memory=memory)).plan(
+            *args
+        )
 
     roomy = within(1e9)
     tight = within(roomy.peak_memory / 2)
@@ -141,7 +126,7 @@ def test_a_cache_is_split_further_when_memory_is_short_though_that_is_slower():
 
 @pytest.mark.parametrize(
     "before",
-    [lambda x, table: jnp.sort(x), lambda x, table: x + table[:600], lambda x, table: table[x.argmax(-1)]],
+    [lambda x, table: jnp.sort(x), lambda x, table: x + table[:8], lambda x, table: table[x.argmax(-1)]],
     ids=["sort", "slice", "lookup"],
 )
 def test_a_tensor_parallel_matmul_never_becomes_data_parallel(before):
@@ -150,9 +135,9 @@ def test_a_tensor_parallel_matmul_never_becomes_data_parallel(before):
     def mlp(up, down, table, x):
         return jnp.tanh(before(x, table) @ up) @ down
 
-    args = shaped(16, 32), shaped(32, 16), shaped(4096, 16), shaped(600, 16)
-    specs = {"up": COLUMNS, "down": ROWS, "table": ROWS, "x": [None, mp.ANY]}
-    plan = mp.jit(mlp, X, specs=specs, out_specs=[None, None]).plan(*args)
+    args = shaped(16, 32), shaped(32, 16), shaped(4096, 16), shaped(512, 8, 16)
+    specs = {"up": COLUMNS, "down": ROWS, "table": ROWS, "x": [None, None, mp.ANY]}
+    plan = mp.jit(mlp, X, specs=specs, out_specs=[None] * 3).plan(*args)
     assert not {(16, 4), (4, 16)} & {collective.shape for collective in plan.collectives}
     assert plan.repeated_flops == 0
 

@@ -11,12 +11,14 @@ from meshpar.layout.traffic import ALL_GATHER
 from meshpar.planner.candidates import Candidates
 from meshpar.planner.costs import held_layout
 from meshpar.planner.solution import Solution
-from meshpar.planner.strategy_graph import Node, StrategyGraph
+from meshpar.planner.strategy_graph import Kind, Node, StrategyGraph
 from meshpar.planner.weights import weights_of
 from meshpar.program import Program, Reshard
 
 HELD_BYTE = 4.0
 """A byte of a layer stack that a scan would hold gathered is worth more than gathering it again."""
+STATE_BYTE = 0.25
+"""State that a move could split, such as a cache, is worth some small collectives, but not a gather in every step."""
 FORBIDDEN_BYTE = 1e4
 KEPT_SHARE = 0.25
 """Weights gathered for the forward pass are kept for the backward pass up to this share of peak memory."""
@@ -41,11 +43,13 @@ def must_regather(crossing: Node, candidates: Candidates) -> bool:
 
 
 def held_prices(candidates: Candidates, weights: Wishes) -> dict[Node, float]:
-    """The ports through which weights should pass still split, with what a byte that a device holds there is worth."""
+    """The nodes at which weights and state should lie split, with what a byte that a device holds there is worth."""
     found: dict[Node, float] = {}
     stacks: dict[Op | None, list[Node]] = {}
     for node in candidates.graph.nodes:
-        if node.crossing:
+        if node.kind is Kind.ARGUMENT and node in candidates.moved:
+            found[node] = STATE_BYTE
+        elif node.crossing:
             if must_regather(node, candidates):
                 found[node] = FORBIDDEN_BYTE
         elif node.port and node.port.stacked and node.port.enters and node.reads[0] in weights:
