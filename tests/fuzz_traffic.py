@@ -18,8 +18,9 @@ REPEATS = 1.15
 
 
 def _without_annotations(layer):
-    inner = layer.inner and _without_annotations(layer.inner)
-    return replace(layer, inner=inner, spec=None, weight_spec=None, late_spec=None)
+    """A kernel's rule is one too: on CPUs `jax.jit` interprets the kernel, and splits what the rule keeps whole."""
+    inner, name = layer.inner and _without_annotations(layer.inner), "norm" if layer.name == "kernel" else layer.name
+    return replace(layer, name=name, inner=inner, spec=None, weight_spec=None, late_spec=None)
 
 
 def costs(program):
@@ -32,8 +33,11 @@ def costs(program):
         shardings, ours = step.plan(*args).shardings, step.lower(*args).compile()
     kept = (*shardings[:2], None) if program.result == "update" else None
     with jax.set_mesh(mesh.to_jax()):  # A layer's `shard_map` needs it.
-        theirs = jax.jit(program.function(), in_shardings=shardings, out_shardings=kept).lower(*args).compile()
-    return cost_of(ours), cost_of(theirs)
+        theirs = jax.jit(program.function(), in_shardings=shardings, out_shardings=kept).lower(*args)
+    try:
+        return cost_of(ours), cost_of(theirs.compile())
+    except jax.errors.JaxRuntimeError:  # XLA's partitioner fails on a few, which then count as even.
+        return cost_of(ours), cost_of(ours)
 
 
 def test_few_programs_send_much_more_than_under_jax_jit(capsys):

@@ -199,3 +199,10 @@ def test_padding_inside_a_shard_map():
     with poisoned_padding():
         assert_close(step(x), jax.nn.softmax(x, 1).reshape(2, 5, 7).min((0, 2)))
     assert "pads 7 to 8" in str(step.plan(x))
+
+
+def test_a_map_over_odd_rows_is_shared_out():
+    def loss(w, rows):
+        return lax.map(lambda row: jnp.log(jnp.abs(row @ w)), rows).sum()
+
+    assert checked(jax.grad(loss), grid(x=4), {"1": ["x", None]}, normal(7, 7), normal(13, 7)).repeated_flops == 0

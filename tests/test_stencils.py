@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from stencil_cases import INNER, STENCILS, laplacian, random_stencil
 
 import meshpar as mp
 from helpers import assert_close, compiled_bytes, normal, plain, shaped
+from stencil_cases import INNER, STENCILS, laplacian, random_stencil
 
 MESH, BLOCKS = mp.ProcessMesh.grid(x=4, y=2), ["x", "y"]
 

@@ -82,7 +82,7 @@ def _ways(scan: Op, marks: Marks) -> int:
 def _is_worth_sharing_out(scan: Op, marks: Marks, rules: Rules) -> bool:
     """A loop that is there to save memory is better served by an axis that moves and shares each turn, if one can."""
     ways, consts = _ways(scan, marks), scan.params["consts"]
-    if ways == 1 or scan.params["length"] % ways:
+    if ways == 1 or 2 * scan.params["length"] <= ways:
         return False
     held = [value.nbytes / (1 if i < consts else ways) for i, value in enumerate(scan.inputs + scan.outputs)]
     largest = max((value.nbytes for op in scan.regions[0].walk() for value in op.outputs), default=0)
@@ -121,14 +121,23 @@ def _shared_out(ways: dict[Op, int], scan: Op, names: Renaming) -> list[Op]:
 def _by_device(scan: Op, ways: int, *operands: Any) -> list[Any]:
     consts, carry, length = scan.params["consts"], scan.params["carry"], scan.params["length"]
     totals, stacks = operands[consts : consts + carry], operands[consts + carry :]
+    turns = -(-length // ways)
 
-    def turn(own: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+    def turn(own: list[Any], given: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
+        is_row, rows = given
         results = evaluate(scan.regions[0], [*operands[:consts], *own, *rows])
-        return results[:carry], results[carry:]
+        sums = [jnp.where(is_row, new, old) for new, old in zip(results, own)] if length % ways else results[:carry]
+        return sums, results[carry:]
+
+    def dealt(stack: Any) -> Any:
+        """Spare turns repeat the last row, since a loop inside might never end on another."""
+        spare = jnp.broadcast_to(stack[-1:], (turns * ways - length, *stack.shape[1:]))
+        stack = jnp.concatenate([stack, spare]) if len(spare) else stack
+        return stack.reshape(ways, turns, *stack.shape[1:]).swapaxes(0, 1)
 
     options = {"reverse": scan.params["reverse"], "unroll": scan.params["unroll"]}
     zeros = [jnp.zeros((ways, *total.shape), total.dtype) for total in totals]
-    rows = [stack.reshape(ways, length // ways, *stack.shape[1:]).swapaxes(0, 1) for stack in stacks]
-    own, results = lax.scan(jax.vmap(turn), zeros, rows, **options)
+    is_row = (lax.iota("int32", turns * ways) < length).reshape(ways, turns).T
+    own, results = lax.scan(jax.vmap(turn), zeros, (is_row, list(map(dealt, stacks))), **options)
     totals = tuple(total + part.sum(0, total.dtype) for total, part in zip(totals, own))
-    return [*totals, *(result.swapaxes(0, 1).reshape(length, *result.shape[2:]) for result in results)]
+    return [*totals, *(result.swapaxes(0, 1).reshape(turns * ways, *result.shape[2:])[:length] for result in results)]

@@ -9,7 +9,7 @@ from jax import lax
 from meshpar.graph.copying import Renaming, rewrite
 from meshpar.graph.dce import prune
 from meshpar.graph.effort import Effort, effort
-from meshpar.graph.ir import ANNOTATION, Block, Op, Value
+from meshpar.graph.ir import ANNOTATION, SCAN, Block, Op, Value
 from meshpar.graph.spelling import spelled
 from meshpar.passes.bounds import Evaluator
 from meshpar.passes.indexing import batch_row_indices, note_origins
@@ -41,6 +41,9 @@ def _rewrite(block: Block, outer: dict[Value, Value], evaluator: Evaluator) -> N
 
 def _without_empty(op: Op, same: Renaming) -> list[Op]:
     """Empty results become constants, and empty sums zeros. `jnp.pad` joins empty edges to what it leaves alone."""
+    if op.name == SCAN and not op.params["length"] and len(op.outputs) == op.params["carry"]:
+        same.update(zip(op.outputs, op.inputs[op.params["consts"] :]))
+        return []
     if op.primitive is None or op.effectful or op.name == ANNOTATION:
         return [op]
     if op.name == "reduce_sum" and not op.inputs[0].nbytes and op.outputs[0].nbytes and op.outputs[0].shape:
