@@ -20,7 +20,8 @@ REPEATS = 1.15
 def _without_annotations(layer):
     """A kernel's rule is one too: on CPUs `jax.jit` interprets the kernel, and splits what the rule keeps whole."""
     inner, name = layer.inner and _without_annotations(layer.inner), "norm" if layer.name == "kernel" else layer.name
-    return replace(layer, name=name, inner=inner, spec=None, weight_spec=None, late_spec=None)
+    n = layer.n - layer.n % 3 * (name == "convolution")  # XLA's partitioner aborts on some grouped ones.
+    return replace(layer, name=name, n=n, inner=inner, spec=None, weight_spec=None, late_spec=None)
 
 
 def costs(program):

@@ -14,6 +14,8 @@ _LEAST_KEPT = 0.75
 """A dimension with this share of a larger one in its class is padded to that, so that a slice moves nothing."""
 _MOST_GROWTH = 2
 """What no annotation names is left whole if padding would multiply its size by this much."""
+_MOST_CHANGES = 4
+"""Reshapes in a loop could make an extent grow for ever."""
 
 
 class Rows(NamedTuple):
@@ -37,6 +39,7 @@ class Preferred:
         """The leading dimension of each of `batch` is cut into microbatches."""
         self._classes, grid = marks.classes, marks.grid
         self._chosen: dict[Rows, Extent] = {}
+        self._given_by: dict[Rows, list[_Factoring]] = {}
         self._ways = {
             number: math.lcm(*(outer * grid.sizes[axis] for axis, outer in on if axis not in grid.mpmd))
             for number, on in marks.on.items()
@@ -121,14 +124,19 @@ class Preferred:
                     yield part, left
 
     def _settle(self, first: Rows, extent: Extent) -> None:
-        """Carries an extent to the products that it is a factor of, and to its own factors. The first to come stays."""
+        """Carries an extent to the products that it is a factor of, and to its own factors.
+
+        Only the factoring that gave an extent may change it, when another of its factors is padded.
+        """
         self._chosen[first], worklist = extent, [first]
         while worklist:
             rows = worklist.pop(0)
             for factoring in self._factorings.get(rows, ()):
                 for other, found in self._implied(factoring, rows):
-                    if found.is_padded and other not in self._chosen:
-                        self._chosen[other] = found
+                    given = self._given_by.get(other, [])
+                    is_free = other not in self._chosen or (factoring in given and len(given) < _MOST_CHANGES)
+                    if is_free and found.size > self[other].size:
+                        self._chosen[other], self._given_by[other] = found, [*given, factoring]
                         worklist.append(other)
 
     def _implied(self, factoring: _Factoring, rows: Rows) -> list[tuple[Rows, Extent]]:

@@ -15,8 +15,9 @@ def unpadded(value: Value) -> Extents:
     return tuple(map(Extent.whole, value.shape))
 
 
-def cannot_pad(size: int) -> str:
-    return f"it cannot take padding along a dimension of size {size}; make that a multiple of its axes"
+def cannot_pad(size: int, only_as_it_lies: bool = False) -> str:
+    padding = "padding where it lies" if only_as_it_lies else "padding"
+    return f"it cannot take {padding} along a dimension of size {size}; make that a multiple of its axes"
 
 
 def _holds_rows(value: Value) -> bool:
@@ -48,7 +49,7 @@ class OpExtents:
         name = node.op.name if node.op else RESIZE
         if self._updates_state(node) or node.rule.replicated.issuperset(factors):
             return {"reader": name}
-        return {"reader": name, "limit": cannot_pad(value.shape[dim])}
+        return {"reader": name, "limit": cannot_pad(value.shape[dim], all(map(node.rule.can_pad, factors)))}
 
     def _rows(self, value: Value) -> tuple[Rows, ...]:
         return tuple(self._preferred.rows(value, dim) for dim in range(len(value.shape)))
