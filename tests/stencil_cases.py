@@ -73,6 +73,7 @@ STENCILS = {
     **{mode: lambda u, mode=mode: laplacian(jnp.pad(u, 1, mode)) for mode in MODES},
     **{f"wide {mode}": lambda u, mode=mode: wide(u, mode) for mode in ("reflect", "edge", "wrap")},
     "odd reflection": lambda u: laplacian(jnp.pad(u, 1, "reflect", reflect_type="odd")),
+    "box filter": lambda u: lax.reduce_window(jnp.pad(u, 1, "edge"), 0.0, lax.add, (3, 3), (1, 1), "VALID"),
     "mirrored convolution": lambda u: convolve(u, "reflect"),
     "strided circular convolution": lambda u: convolve(u, "wrap", 2),
 }
@@ -105,7 +106,10 @@ def random_stencil(seed):
 
         def convolved(x, y):
             kernel, edges = y[: pick([1, 2, 3]), :3], rng.integers(3, size=(2, 2)).tolist()
-            return lax.conv(x[None, None], kernel[None, None], (1, 1), edges)[0, 0]
+            stride, spacing = (pick([1, 1, 2]), 1), (pick([1, 2]), 1)
+            if rng.random() < 0.4:
+                return lax.reduce_window(x, 0.0, lax.add, kernel.shape, stride, edges, window_dilation=spacing)
+            return lax.conv_general_dilated(x[None, None], kernel[None, None], stride, edges, None, spacing)[0, 0]
 
         steps = [
             updated,

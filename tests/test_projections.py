@@ -21,14 +21,28 @@ def heads(y):
     return y.reshape(*y.shape[:-1], -1, 8)
 
 
+def depthwise(y, taps):
+    numbers = ("NWC", "WIO", "NWC")
+    return lax.conv_general_dilated(y, taps[:, None], (1,), [(1, 0)], None, None, numbers, y.shape[-1])
+
+
 def sliced(y):
     return y[..., :64], y[..., 64:96], y[..., 96:]
+
+
+def cut_twice(x, p):
+    """Mamba's projection is cut so."""
+    k, rest = jnp.split(x @ p["w"], [32], -1)
+    q, v = jnp.split(jax.nn.silu(rest), [64], -1)
+    return map(heads, (q, k, v))
 
 
 CUTS = {
     "split": lambda x, p: map(heads, jnp.split(x @ p["w"], [64, 96], -1)),
     "sliced": lambda x, p: map(heads, sliced(x @ p["w"] + p["b"])),
     "activated": lambda x, p: map(heads, jnp.split(jax.nn.silu(x @ p["w"] + p["b"]), [64, 96], -1)),
+    "convolved": lambda x, p: map(heads, sliced(depthwise(x @ p["w"], jnp.stack([p["b"], -p["b"]]) / 2))),
+    "twice": cut_twice,
     "by heads": lambda x, p: jnp.split(heads(x @ p["w"]).swapaxes(1, 2), [8, 12], 1),
     "with a low-rank term": lambda x, p: map(heads, sliced(x @ p["w"] + (x @ normal(8, 2)) @ normal(2, 128))),
 }

@@ -10,9 +10,10 @@ from meshpar.graph.ir import ANNOTATION, SHARD_MAP, SHIFT, Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, Port, ports
 from meshpar.rules import Rules
 
+CONTRACTIONS = ("dot_general", "conv_general_dilated")
 _RESIZABLE = {"broadcast_in_dim", "iota", "reshape", "rev", "tile", "slice", "pad", "split", "concatenate", SHIFT}
 _RESIZABLE |= {"dynamic_update_slice", "scatter", "scatter-add", "scatter-sub", "scatter-mul"}
-_RESIZABLE |= {"scatter-min", "scatter-max"}
+_RESIZABLE |= {"scatter-min", "scatter-max", "conv_general_dilated"}
 """An op with no local form holds at any size. Of the others, these do once the shapes in their parameters are new."""
 
 
@@ -73,19 +74,22 @@ class Relatives:
         while worklist:
             value = worklist.pop()
             family.ends += [(None, value)] * (value in self.boundary)
-            for op, other, own in (*self._through_ops(family, value), *self._through_ports(family, value, belongs)):
+            for op, other, own in (
+                *self._through_ops(family, value, belongs),
+                *self._through_ports(family, value, belongs),
+            ):
                 if belongs(op, other, own):
                     worklist += [] if other in family.members else [other]
                     family.is_tangled |= family.members.setdefault(other, own) != own
         return family
 
-    def _through_ops(self, family: ValueFamily, value: Value) -> Iterator[tuple[Op, Value, int]]:
+    def _through_ops(self, family: ValueFamily, value: Value, belongs: Belongs) -> Iterator[tuple[Op, Value, int]]:
         dim = family.members[value]
         for op, i in self._uses[value]:
-            if holds_numbers(op) and dim in cut_dims(op):
+            if holds_numbers(op) and dim in cut_dims(op) and belongs(op, value, dim):
                 dims = [dim if other.shape else None for other in (*op.inputs, *op.outputs)]
                 family.is_tangled |= family.cutting.setdefault(op, dim) != dim or op in family.carrying
-            elif dims := self._carried(op, i, dim):
+            elif dims := [] if dim in cut_dims(op) else self._carried(op, i, dim):
                 family.is_tangled |= family.carrying.setdefault(op, dims) != dims or op in family.cutting
             else:
                 family.ends.append((op, value))
@@ -109,7 +113,7 @@ class Relatives:
         factor = tensors[tensor][dim][0]
         if rule.body or rule.communicates or (rule.local and op.name not in _RESIZABLE):
             return []
-        is_summed = op.name in ("dot_general", "reduce_sum")
+        is_summed = op.name in (*CONTRACTIONS, "reduce_sum")
         if factor in rule.replicated or factor in rule.exchanged or (factor in rule.reduced and not is_summed):
             return []
         dims = [next((d for d, factors in enumerate(own) if factor in factors), None) for own in tensors]

@@ -16,6 +16,7 @@ from meshpar.graph.site import Site
 from meshpar.graph.spelling import spelled
 from meshpar.passes.families import ValueFamily
 from meshpar.passes.shifts import Piece, cut, pieces_of
+from meshpar.rules.contractions import group_counts
 
 RowRun = tuple[int, int]
 """The first of some rows, and their number."""
@@ -191,6 +192,8 @@ class InParts:
             params[_SHAPE_PARAMS[op.name]] = shape
         elif op.name == "slice":
             params["limit_indices"] = tuple(shape[d] if d == dim else n for d, n in enumerate(params["limit_indices"]))
+        elif op.name == "conv_general_dilated":
+            params |= group_counts(op, inputs[0].shape, inputs[1].shape, shape)
         for new, old in zip(outputs, op.outputs):
             new.fill = old.fill
         self.ops.append(replace(op, inputs=inputs, outputs=outputs, params=params))

@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from meshpar.graph.ir import Op, Value
-from meshpar.passes.families import Relatives, ValueFamily, cut_dims
+from meshpar.passes.families import CONTRACTIONS, Relatives, ValueFamily, cut_dims
 from meshpar.passes.parts import InParts, RowRun
 
 LocalBytes = Callable[[Value, int], float]
@@ -29,7 +29,7 @@ def find_projections(
             continue
         family = relatives.family(whole, dim, functools.partial(_belongs, whole))
         seen.update(family.members.items())
-        is_projected = any(op.name == "dot_general" for op in family.carrying)
+        is_projected = any(op.name in CONTRACTIONS for op in family.carrying)
         if is_projected and (bounds := _bounds(family, whole.shape[dim])) and _moves_less(family, local_bytes):
             yield InParts(family, functools.partial(_scaled, bounds))
 
@@ -38,7 +38,9 @@ def _belongs(first: Value, op: Op, value: Value, dim: int) -> bool:
     """A family ends at its parts, across a matmul, at control flow, and at what is small, such as a bias."""
     if dim in cut_dims(op):
         return value is _whole(op)
-    return op.name != "dot_general" and not op.regions and 2 * math.prod(value.shape) > math.prod(first.shape)
+    is_depthwise = op.params.get("feature_group_count", 1) * op.params.get("batch_group_count", 1) > 1
+    is_matmul = op.name in CONTRACTIONS and not is_depthwise
+    return not is_matmul and not op.regions and 2 * math.prod(value.shape) > math.prod(first.shape)
 
 
 def _scaled(bounds: Sequence[int], size: int) -> list[RowRun]:
@@ -76,7 +78,7 @@ def _bounds(family: ValueFamily, size: int) -> list[int]:
     parts: set[RowRun] = set()
     for op, dim in family.cutting.items():
         whole, runs = _whole(op), _runs_of(op, dim)
-        if not runs or [x for x in (*op.inputs, *op.outputs) if x in family.members] != [whole]:
+        if not runs or sum(value in family.members for value in (*op.inputs, *op.outputs)) > 1:
             return []
         if any(row * size % whole.shape[dim] for run in runs for row in run):
             return []

@@ -93,8 +93,7 @@ class Framed(InParts):
                 self.ops += convolve_rows(op, n, start, part, narrow=rows != self._size)
             self.hold(value, dim, parts, op.site)
         else:
-            parts = self.parts(value, dim, op.site)
-            self.ops += convolve_parts(op, n, [(part, start) for part, (start, _) in zip(parts, runs)])
+            self.ops += convolve_parts(op, n, self.parts(value, dim, op.site), [start for start, _ in runs])
         return self.ops
 
     def pieces(self, value: Value, dim: int, site: Site) -> list[Piece]:

@@ -1,6 +1,7 @@
 """Matmuls and convolutions."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -102,9 +103,16 @@ def _convolve(local: Local, lhs: Array, rhs: Array) -> list[Array]:
             step = taps * spacing if local.axes(specs.rhs_spec[2 + n], 1) else outputs * stride
             length = (outputs - 1) * stride + (taps - 1) * spacing + 1
             lhs, padding[n] = with_halo(local, lhs, dim, -padding[n][0], step, length, params["lhs_dilation"][n], 0)
-    changes: dict[str, Any] = {"padding": tuple(padding)}
-    if params["feature_group_count"] > 1:
-        changes["feature_group_count"] = lhs.shape[specs.lhs_spec[1]] // rhs.shape[specs.rhs_spec[1]]
-    if params["batch_group_count"] > 1:
-        changes["batch_group_count"] = lhs.shape[specs.lhs_spec[0]] // local.shape()[specs.out_spec[0]]
-    return local.op.bind(lhs, rhs, **changes)
+    return local.op.bind(
+        lhs, rhs, padding=tuple(padding), **group_counts(local.op, lhs.shape, rhs.shape, local.shape())
+    )
+
+
+def group_counts(op: Op, lhs: Sequence[int], rhs: Sequence[int], result: Sequence[int]) -> dict[str, int]:
+    """The parameters of a convolution that change with these shapes."""
+    specs = op.params["dimension_numbers"]
+    counts = {
+        "feature_group_count": lhs[specs.lhs_spec[1]] // rhs[specs.rhs_spec[1]],
+        "batch_group_count": lhs[specs.lhs_spec[0]] // result[specs.out_spec[0]],
+    }
+    return {name: count for name, count in counts.items() if op.params[name] > 1}
