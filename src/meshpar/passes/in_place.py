@@ -80,7 +80,7 @@ def _in_parts(block: Block, reached: _Reached, grid: Grid, rules: Rules) -> list
         return []
     found, taken, relatives = [], set[object](), Relatives(block, rules)
     stencils = find_stencils(cuts, relatives, grid.mesh.size)
-    for parts in itertools.chain(stencils, find_projections(cuts, relatives, reached.local_bytes)):
+    for parts in itertools.chain(find_projections(cuts, relatives, reached.local_bytes), stencils):
         members = parts.family.members
         if taken.isdisjoint(own := [*parts.replaced, *members]) and reached.ways(*next(iter(members.items()))) > 1:
             found.append(parts)
