@@ -1,13 +1,13 @@
 """Matmuls and convolutions."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from meshpar.graph.ir import Op, Value
-from meshpar.layout.grid import Shape
 from meshpar.rules.elementwise import holds_partial_sums
 from meshpar.rules.padded import Padded
 from meshpar.rules.registry import rule
@@ -109,7 +109,9 @@ def _convolve(local: Local, lhs: Array, rhs: Array) -> list[Array]:
             step = taps * spacing if local.axes(specs.rhs_spec[2 + n], 1) else outputs * stride
             length = (outputs - 1) * stride + (taps - 1) * spacing + 1
             lhs, padding[n] = with_halo(local, lhs, dim, -padding[n][0], step, length, params["lhs_dilation"][n], 0)
-    return local.op.bind(lhs, rhs, padding=tuple(padding), **_group_counts(params, lhs.shape, rhs.shape, local.shape()))
+    return local.op.bind(
+        lhs, rhs, padding=tuple(padding), **group_counts(local.op, lhs.shape, rhs.shape, local.shape())
+    )
 
 
 def _convolve_rows(padded: Padded, lhs: Value, rhs: Value) -> list[Value]:
@@ -119,14 +121,15 @@ def _convolve_rows(padded: Padded, lhs: Value, rhs: Value) -> list[Value]:
         rows, taps, outputs = (sizes[spec[2 + n]] for sizes, spec in zip((lhs.shape, rhs.shape, shape), specs))
         window = (params[name][n] for name in ("window_strides", "lhs_dilation", "rhs_dilation"))
         padding[n] = (low, high_padding(rows, outputs, padding[n], taps, *window))
-    counts = _group_counts(params, lhs.shape, rhs.shape, shape)
+    counts = group_counts(padded.op, lhs.shape, rhs.shape, shape)
     return padded.bind(*padded.neutral([lhs, rhs], 0), padding=tuple(padding), **counts)
 
 
-def _group_counts(params: dict[str, Any], lhs: Shape, rhs: Shape, out: Shape) -> dict[str, int]:
-    specs, counts = params["dimension_numbers"], {}
-    if params["feature_group_count"] > 1:
-        counts["feature_group_count"] = lhs[specs.lhs_spec[1]] // rhs[specs.rhs_spec[1]]
-    if params["batch_group_count"] > 1:
-        counts["batch_group_count"] = lhs[specs.lhs_spec[0]] // out[specs.out_spec[0]]
-    return counts
+def group_counts(op: Op, lhs: Sequence[int], rhs: Sequence[int], result: Sequence[int]) -> dict[str, int]:
+    """The parameters of a convolution that change with these shapes."""
+    specs = op.params["dimension_numbers"]
+    counts = {
+        "feature_group_count": lhs[specs.lhs_spec[1]] // rhs[specs.rhs_spec[1]],
+        "batch_group_count": lhs[specs.lhs_spec[0]] // result[specs.out_spec[0]],
+    }
+    return {name: count for name, count in counts.items() if op.params[name] > 1}
