@@ -215,6 +215,45 @@ def _signed_zeros(x, g):
     return x * jnp.copysign(1.0, zeros.at[g.ids].get(mode="clip"))
 
 
+def _at(dim, *ends):
+    return (slice(None),) * dim + (slice(*ends),)
+
+
+def _stencil(x, g):
+    step = 1 + g.n // 4
+    place = x.at[_at(g.dim, 1, -1, step)]
+    neighbours = x[_at(g.dim, 2, None, step)] * jnp.cos(x[_at(g.dim, 0, -2, step)])
+    return (place.set, place.add)[g.n % 2](neighbours) if g.n != 3 else jnp.gradient(x, axis=g.dim)
+
+
+def _mirrored(x, g):
+    padded = jnp.pad(x, _edges(g.dim, 1, 1), ("reflect", "symmetric", "edge", "wrap")[g.n % 4])
+    padded = jnp.sin(padded) if g.n > 3 else padded
+    return padded[_at(g.dim, 2, None)] - padded[_at(g.dim, -2)] / 2
+
+
+def _unequal_parts(x, g):
+    size = x.shape[2]
+    wide, narrow = jnp.split(jnp.tanh(x @ jnp.concatenate([g.w, g.w.T, -g.w], 1)), [2 * size], 2)
+    return wide.reshape(*x.shape, 2).sum(3) * narrow
+
+
+def _chunks(x, g):
+    dim = g.dim % 2
+    if g.n % 2:
+        return lax.map(lambda row: jnp.sin(row @ g.w), x.swapaxes(0, dim), batch_size=g.n // 2 or None).swapaxes(0, dim)
+    chunks = x.swapaxes(0, dim).reshape(_parts(x.shape[dim]), -1, x.shape[1 - dim], x.shape[2])
+    add = jax.checkpoint(lambda total, chunk: (total + jnp.sin(chunk @ g.w).sum(0), None))
+    return x + jnp.expand_dims(lax.scan(add, jnp.zeros(chunks.shape[2:]), chunks)[0], dim) / 4
+
+
+def _spectral(x, g):
+    dims = (0, 1, 2) if g.dim == 0 else (1, 2)
+    if g.n % 2:
+        return jnp.fft.fftn(x, axes=dims, norm="ortho").real
+    return jnp.fft.irfftn(jnp.fft.rfftn(x, axes=dims) * (0.5 + 0.25j), [x.shape[d] for d in dims], dims)
+
+
 LAYERS = {
     "matmul": lambda x, g: x @ g.w,
     "flat matmul": lambda x, g: (x.reshape(-1, x.shape[2]) @ g.w.T).reshape(x.shape),
@@ -266,6 +305,12 @@ LAYERS = {
     "shard_map": _mapped,
     "literals": lambda x, g: x * jnp.full(x.shape, 0.29 * 100).astype(np.int32) / 9 - x * jnp.full(x.shape, 28) / 9,
     "signed zeros": _signed_zeros,
+    "stencil": _stencil,
+    "mirrored": _mirrored,
+    "unequal parts": _unequal_parts,
+    "chunks": _chunks,
+    "spectral": _spectral,
+    "median": lambda x, g: x * jnp.median(_distinct(x, g), g.dim, keepdims=True) / 20,
 }
 CONTROL = {
     "scan": lambda x, g: lax.scan(lambda x, w: (g.inner(x, w), None), x, jnp.stack([g.w, g.w.T]), unroll=g.n % 2 + 1)[
