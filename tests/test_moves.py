@@ -172,3 +172,14 @@ def test_activations_that_unrolled_layers_save_are_split_when_memory_is_short(wr
     specs = {"params/*/0": COLUMNS, "params/*/1": ROWS, "x": [None, None]}
     roomy = mp.jit(jax.grad(loss), X, specs=specs, hardware=within(1e9)).plan(*args)
     assert checked(jax.grad(loss), specs, *args, hardware=within(0.85 * roomy.peak_memory)).fits
+
+
+@pytest.mark.parametrize(
+    "shuffle",
+    [lambda x, order: x[order], lambda x, order: x.at[order].set(x), lambda x, order: x.at[order].add(x)],
+    ids=["read", "written", "added"],
+)
+def test_shuffled_rows_cross_by_columns(shuffle):
+    x, order = normal(64, 256), np.random.default_rng(0).permutation(64).astype(np.int32)
+    plan = checked(shuffle, {"*": ROWS}, x, order, out_specs=ROWS)
+    assert plan.bytes_sent <= 2 * swapped(x) + order.nbytes

@@ -148,6 +148,42 @@ def test_advice_on_an_op_without_a_rule():
     assert "mystery" in text and "7 kB" in text and "mp.register_rule" in text and line == line_of(step, "mystery")
 
 
+def _running(x):
+    return jax.lax.scan(lambda state, row: (jnp.tanh(state + row),) * 2, x[0], x)[1]
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (jnp.sort, "sort here needs all of"),
+        (jnp.fft.fft, "fft here needs all of"),
+        (_running, "scan here steps through"),
+    ],
+)
+def test_advice_on_a_gather_that_no_move_avoids(fn, reason):
+    plan = mp.jit(lambda x: fn(x), mp.ProcessMesh.grid(dp=8), specs={"x": ["dp"]}).plan(shaped(2**20))
+    ((text, _),) = advice(plan, "Large gather")
+    assert reason in text and "3.67 MB" in text and "no other dimension" in text
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape", "dim"),
+    [
+        (jnp.linalg.cholesky, (7, 256, 256), 0),
+        (lambda x: x[jax.random.permutation(jax.random.key(0), 64)], (64, 256, 64), 2),
+    ],
+    ids=["a stack of seven", "a lookup"],
+)
+def test_advice_on_a_gather_can_be_followed(fn, shape, dim):
+    mesh, split = mp.ProcessMesh.grid(dp=8), {"x": [None, "dp", None] if dim == 0 else ["dp", None, None]}
+    plan = mp.jit(lambda x: fn(x), mesh, specs=split).plan(shaped(*shape))
+    ((text, _),) = advice(plan, "Large gather")
+    assert re.search(f"split along dimension [12or ]*{dim}: put 'dp' there", text)
+    spec = ["dp" if d == dim else None for d in range(3)]
+    followed = mp.jit(lambda x: fn(mp.shard_tensor(x, spec)), mesh, specs=split).plan(shaped(*shape))
+    assert followed.bytes_sent < plan.bytes_sent / 2
+
+
 def test_advice_on_repeated_matmuls():
     def step(x, first, second):
         x = x @ first

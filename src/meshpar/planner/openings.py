@@ -38,15 +38,26 @@ class Openings:
         return own == [None]
 
     def is_strained(self, node: Node) -> bool:
-        """Whether the axis splits it only at a price: a batched matmul off its batch, or slices of a split."""
+        """Whether the axis splits it only at a price: a batched matmul off its batch, slices, or a shuffle."""
         rule = node.rule
         if rule.heavy:
             return self._is_off_batch(node) and len(list(self.split_operands(node))) > 1
-        if self.chunked(node):
+        if self.chunked(node) or self._shuffles(node):
             return True
         if not _is_slice(node) or not self.only_reduces(node):
             return False
         return node.weight * node.writes[0].nbytes * self._grid.sizes[self._axis] > node.reads[0].nbytes
+
+    def _shuffles(self, node: Node) -> bool:
+        """Whether it reads or writes about as many rows as its table has, and the axis lies on the rows of both."""
+        if node.op is None or not node.op.name.startswith(("gather", "scatter")):
+            return False
+        table, windows = node.reads[0], [*node.reads, *node.writes][2]
+        of_table, of_indices = (set(sum(dims, ())) for dims in node.rule.operands[:2])
+        on = self._marks.on
+        reached = {f for f, number in enumerate(node.classes) for mark in on.get(number, ()) if mark.axis == self._axis}
+        has_both = not reached.isdisjoint(node.rule.positional) and not reached.isdisjoint(of_indices - of_table)
+        return has_both and table.nbytes <= 2 * windows.nbytes <= 4 * table.nbytes
 
     def chunked(self, node: Node) -> Origin | None:
         """The annotation that put the axis on a batch, if the node cuts that into chunks and cannot keep it split."""
@@ -109,6 +120,8 @@ class Openings:
             return self._is_storable(node, choice)
         if self.is_stuck(node) or not (rule.heavy or rule.reduced):
             return True
+        if self._shuffles(node):
+            return bool(rule.split_of(rule.operands[0], *choice))
         if not rule.heavy:
             split = set(self.split_operands(node))
             return all(rule.split_of(dims, *choice) for v, dims in zip(node.reads, rule.operands) if v in split)

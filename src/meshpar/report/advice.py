@@ -84,8 +84,8 @@ def _gathers(summary: Summary) -> Iterator[Advice]:
         else:
             fix = "It has no other dimension to split: give it several independent problems at once, or keep it small"
         text = (
-            f"{op.name} {needs} dimension {dim} of {type_text(value)}, so the devices along {axes} gather it, at "
-            f"{in_bytes(sum(c.bytes_sent for c in own))} each, and all do the same. {fix}."
+            f"The {op.name} here {needs} dimension {dim} of {type_text(value)}, so each device along {axes} fetches "
+            f"the other {in_bytes(sum(c.bytes_sent for c in own))}. {fix}."
         )
         yield Advice("Large gather", text, op.site.line_or(summary.line))
 

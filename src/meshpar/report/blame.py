@@ -97,13 +97,13 @@ def _reshards(summary: Summary) -> list[tuple[Reshard, list[Collective]]]:
     for reshard, c in reshards:
         value = reshard.source.value
         was_scattered = (reshard.source.layout, value.shape) in scattered
-        is_meant = c.kind == ALL_GATHER and (_is_weight(summary, value) or was_scattered)
+        is_meant = c.kind == ALL_GATHER and (is_weight(summary, value) or was_scattered)
         if not is_meant and not reshard.reduces:
             alike.setdefault((c._line, c.kind, c.axes, c.shape, c.phase), (reshard, []))[1].append(c)
     return sorted(alike.values(), key=lambda pair: -_total(pair[1]))[:_MOST_TRACED]
 
 
-def _is_weight(summary: Summary, value: Value) -> bool:
+def is_weight(summary: Summary, value: Value) -> bool:
     return summary.kinds.of(value) in (PARAMETERS, OPTIMIZER, COPIES)
 
 
@@ -131,7 +131,7 @@ def _clashing(summary: Summary, reshard: Reshard) -> list[Annotation]:
             continue
         won = summary.origins.at_factor(node, choice.factor, axis)
         if won and lost and won.annotation is not lost.annotation:
-            on_weights = all(_is_weight(summary, chain.start[0]) for chain in (won, lost))
+            on_weights = all(is_weight(summary, chain.start[0]) for chain in (won, lost))
             return [lost.annotation, won.annotation] if on_weights else []
     return []
 

@@ -1,7 +1,7 @@
 """Finds ops that need a split dimension whole, and so make every device gather a large tensor."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 from meshpar.cost.traffic import Collective
@@ -10,8 +10,9 @@ from meshpar.layout.layout import Split
 from meshpar.layout.traffic import ALL_GATHER
 from meshpar.planner.strategy_graph import Node
 from meshpar.program import Reshard
-from meshpar.report.blame import nearby
+from meshpar.report.blame import is_weight, nearby
 from meshpar.report.summary import Summary
+from meshpar.rules.rule import Dims
 
 _SHARE_OF_TRAFFIC, _SHARE_OF_MEMORY = 0.2, 0.05
 
@@ -39,26 +40,25 @@ def forced_gathers(summary: Summary) -> list[tuple[Gather, list[Collective]]]:
 
 
 def _causes(summary: Summary, reshard: Reshard) -> Iterator[Gather]:
-    source, split = reshard.source.value, reshard.source.layout[reshard.hop.axes[0]]
+    completion, axis = summary.planned.completion, reshard.hop.axes[0]
+    source, split = reshard.source.value, reshard.source.layout[axis]
     if source.nbytes < _SHARE_OF_MEMORY * summary.peak_memory or not isinstance(split, Split):
         return
-    completion = summary.planned.completion
-    classes, axis = completion.candidates.marks.classes, reshard.hop.axes[0]
-    for node in nearby(summary, completion.needed_by[reshard], onwards=True):
-        if (
-            node.op is None
-            or node.rule.limit
-            or node.op.name == RESIZE
-            or completion.solution.chosen[node].choices[axis]
-        ):
+    classes = completion.candidates.marks.classes
+    readers = [completion.needed_by[reshard], *(node for node, _ in completion.solution.graph.readers.get(source, ()))]
+    for node in (node for reader in dict.fromkeys(readers) for node in nearby(summary, reader, onwards=True)):
+        if node.op is None or node.rule.limit or node.op.name == RESIZE:
             continue
-        for value, dims in zip(node.reads, node.rule.operands):
-            if 2 * math.prod(value.shape) >= math.prod(source.shape):
+        # A weight is meant to be gathered for its lookups.
+        looks_up = node.op.name.startswith(("gather", "scatter")) and not is_weight(summary, source)
+        whole = node.rule.replicated.union(node.rule.positional if looks_up else ())
+        for value, dims, layout in zip(node.reads, node.rule.operands, completion.solution.chosen[node].reads):
+            if 2 * math.prod(value.shape) >= math.prod(source.shape) and not isinstance(layout[axis], Split):
                 for dim, factors in enumerate(dims):
-                    is_same = classes.of(value, dim) == classes.of(source, split.dim)
-                    if is_same and node.rule.replicated.issuperset(factors):
-                        yield Gather(node.op, value, dim, _free_dims(node, value, dims))
+                    if classes.of(value, dim) == classes.of(source, split.dim) and whole.issuperset(factors):
+                        yield Gather(node.op, value, dim, _free_dims(node, value, dims, whole))
 
 
-def _free_dims(node: Node, value: Value, dims: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
-    return tuple(dim for dim, own in enumerate(dims) if value.shape[dim] > 1 and all(map(node.rule.can_pad, own)))
+def _free_dims(node: Node, value: Value, dims: Dims, whole: Set[int]) -> tuple[int, ...]:
+    free = (dim for dim, own in enumerate(dims) if whole.isdisjoint(own) and all(map(node.rule.can_pad, own)))
+    return tuple(dim for dim in free if value.shape[dim] > 1)
