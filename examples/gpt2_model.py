@@ -73,7 +73,7 @@ def generate(config, length, params, prompt, key):
 
     def extend(position, tokens):
         last = features(config, params, tokens[None])[0, position - 1]
-        scores, words = jax.lax.top_k(logits(params, last), 20)
+        scores, words = jax.lax.top_k(logits(params, last), min(20, len(params["wte"]["weight"])))
         choice = jax.random.categorical(jax.random.fold_in(key, position), scores / 0.7)
         return tokens.at[position].set(words[choice])
 

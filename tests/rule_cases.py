@@ -57,8 +57,8 @@ SHAPES = {
     "tile": ("tile", lambda x: jnp.tile(x, (2, 3)), X),
     "reverse": ("rev", lambda x, k: (x[::-1, ::-1], x[:, ::-1], keys(k)[::-1]), X, KEY_DATA),
     "empty": (
-        "reduce_sum dot_general pad",
-        lambda e: (lax.reduce_sum(e, (1,)), e @ e.T, lax.pad(e, 1.0, [(0, 0, 0), (6, 0, 0)])),
+        "reduce_max dot_general pad",
+        lambda e: (lax.reduce_max(e, (1,)), e @ e.T, lax.pad(e, 1.0, [(0, 0, 0), (6, 0, 0)])),
         EMPTY,
     ),
     "empty edges": ("concatenate slice", with_gradient(lambda x: jnp.pad(x, ((0, 0), (1, 0)), "edge")), X),

@@ -185,7 +185,7 @@ def test_an_array_may_be_passed_twice_when_it_has_to_move():
     assert_close(step(x, x), (np.full(8, 2, np.float32), np.full(8, 3, np.float32)))
 
 
-@pytest.mark.parametrize("batch", [X[:3], X[0], jax.ShapeDtypeStruct(X.shape, X.dtype)], ids=["size", "rank", "shape"])
+@pytest.mark.parametrize("batch", [X[0], jax.ShapeDtypeStruct(X.shape, X.dtype)], ids=["rank", "shape"])
 def test_a_refusal_consumes_nothing(batch):
     step, (params, opt_state) = trainer(), state()
     for _ in range(3):

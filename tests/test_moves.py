@@ -13,7 +13,9 @@ from helpers import assert_close, bytes_on_a_device, normal, plain, shaped
 ATTENTIONS = pytest.mark.parametrize("attend", [jax.nn.dot_product_attention, mp.attention], ids=["plain", "fused"])
 
 
-@pytest.mark.parametrize("fn", [jnp.sort, lambda x: jnp.median(x, -1, keepdims=True) - x], ids=["sort", "median"])
+@pytest.mark.parametrize(
+    "fn", [lambda x: jnp.sort(x), lambda x: jnp.median(x, -1, keepdims=True) - x], ids=["sort", "median"]
+)
 def test_each_device_sorts_whole_rows(fn):
     x = normal(16, 512)
     plan = checked(fn, {"0": COLUMNS}, x)

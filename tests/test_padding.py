@@ -206,3 +206,15 @@ def test_a_map_over_odd_rows_is_shared_out():
         return lax.map(lambda row: jnp.log(jnp.abs(row @ w)), rows).sum()
 
     assert checked(jax.grad(loss), grid(x=4), {"1": ["x", None]}, normal(7, 7), normal(13, 7)).repeated_flops == 0
+
+
+def test_shards_are_not_traded_between_microbatches():
+    """The batch may arrive split on the very digit that the microbatches take."""
+
+    def forward(w, x):
+        x = mp.shard_tensor(jnp.cumsum(x, 2), [None, None, mp.ANY]) @ w
+        return mp.shard_tensor(jnp.sin(x), ["b", mp.ANY, None])
+
+    mesh, args = mp.ProcessMesh.grid(a=2, b=2), (normal(9, 9), normal(8, 15, 9))
+    step = mp.jit(forward, mesh, specs={"x": ["b", "a", mp.ANY]}, pipeline=mp.Pipeline(2), hardware=mp.Hardware("h100"))
+    assert_close(step(*args), plain(forward, *args))

@@ -134,8 +134,6 @@ def stages_in_a_scan(params, batch):
 @pytest.mark.parametrize(
     ("fn", "pipeline", "message"),
     [
-        (staged(0, 1), mp.Pipeline(3), "batch has 16 rows, which 3 microbatches.*pad the batch to 18"),
-        (staged(0, 1), mp.Pipeline(8, overlap=2), "16 rows, which 16 microbatches on each of 2 devices along dp"),
         (staged(0, 1, 2, 3), mp.Pipeline(2), f"4 stages.*{HERE}.*holds 2; set virtual_stages=2"),
         (staged(0, 0), mp.Pipeline(2), "1 stages.*pp=2 with virtual_stages=1 holds 2"),
         (staged(0, 1), mp.Pipeline(2, virtual_stages=2), "2 stages.*holds 4; set virtual_stages=1"),

@@ -162,4 +162,4 @@ def test_refusals_give_the_line_and_the_cause(make, message):
 
 def test_a_policy_that_gets_stuck_gives_no_table():
     with pytest.raises(RuntimeError, match="stuck at tick 0"):
-        scheduler.build(scheduler.Policy("FB", lambda extent, rank: 0), scheduler.Extent(2, 4, 1))
+        scheduler.build(scheduler.Policy("FB", lambda counts, rank: 0), scheduler.Counts(2, 4, 1))

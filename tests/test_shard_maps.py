@@ -97,7 +97,7 @@ def test_a_whole_step_in_one_shard_map_is_cut_into_stages(check_vma):
         (mapped(lambda x: x - x.mean(0)), 2, r"reduce_sum at test_shard_maps.py:\d+ combines the examples"),
         (mapped(fused_softmax, check_vma=False), 2, r"pallas_call at kernels.py:\d+ cannot run a micro.*rule="),
         (mapped(jnp.sin, P("dp", "pp"), P("dp", "pp")), 2, r"test_shard_maps.py:\d+ runs in one stage.*'pp'"),
-        (mapped(jnp.sin, P(("dp", "tp")), P(("dp", "tp"))), 8, r"gives each device \[4, 8\] of \[16, 8\]"),
+        (mapped(jnp.sin, P(("dp", "tp")), P(("dp", "tp"))), 8, "padding along a dimension of size 16.* 32"),
     ],
 )
 def test_what_cannot_be_pipelined_is_refused_with_its_reason(layer, microbatches, message):

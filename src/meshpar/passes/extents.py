@@ -18,7 +18,7 @@ _MOST_CHANGES = 4
 """Reshapes in a loop could make an extent grow for ever."""
 
 
-class Rows(NamedTuple):
+class SizedClass(NamedTuple):
     """The dimensions of one class and one size."""
 
     of: int
@@ -26,8 +26,8 @@ class Rows(NamedTuple):
 
 
 class _Factoring(NamedTuple):
-    whole: Rows
-    parts: tuple[Rows, ...]
+    whole: SizedClass
+    parts: tuple[SizedClass, ...]
     can_pad: tuple[bool, ...]
     by_rows: bool
 
@@ -38,15 +38,15 @@ class Preferred:
     def __init__(self, graph: StrategyGraph, marks: Marks, batch: Sequence[Value]) -> None:
         """The leading dimension of each of `batch` is cut into microbatches."""
         self._classes, grid = marks.classes, marks.grid
-        self._chosen: dict[Rows, Extent] = {}
-        self._given_by: dict[Rows, list[_Factoring]] = {}
+        self._chosen: dict[SizedClass, Extent] = {}
+        self._given_by: dict[SizedClass, list[_Factoring]] = {}
         self._ways = {
             number: math.lcm(*(outer * grid.sizes[axis] for axis, outer in on if axis not in grid.mpmd))
             for number, on in marks.on.items()
         }
         self._sizes: dict[int, set[int]] = {}
-        self._positional: set[Rows] = set()
-        self._factorings: dict[Rows, dict[_Factoring, None]] = {}
+        self._positional: set[SizedClass] = set()
+        self._factorings: dict[SizedClass, dict[_Factoring, None]] = {}
         for node in graph.nodes:
             self._read(node)
         self._share_ways()
@@ -55,18 +55,18 @@ class Preferred:
             asked += [(self.rows(value, split.dim), 1) for _, split in constraint_of(annotation, value, grid).uneven]
         for rows, slices in asked:
             self._choose(rows, slices * self._ways.get(rows.of, 1), math.inf)
-        derived = (Rows(number, size) for number in self._ways for size in self._sizes.get(number, ()))
+        derived = (SizedClass(number, size) for number in self._ways for size in self._sizes.get(number, ()))
         for rows in sorted(derived, key=lambda rows: -rows.size):
             self._choose(rows, self._ways[rows.of], _MOST_GROWTH)
 
     def __bool__(self) -> bool:
         return any(extent.is_padded for extent in self._chosen.values())
 
-    def __getitem__(self, rows: Rows) -> Extent:
+    def __getitem__(self, rows: SizedClass) -> Extent:
         return self._chosen.get(rows) or Extent.whole(rows.size)
 
-    def rows(self, value: Value, dim: int) -> Rows:
-        return Rows(self._classes.of(value, dim), value.shape[dim])
+    def rows(self, value: Value, dim: int) -> SizedClass:
+        return SizedClass(self._classes.of(value, dim), value.shape[dim])
 
     def _read(self, node: Node) -> None:
         rule = node.rule
@@ -75,12 +75,12 @@ class Preferred:
                 number = node.classes[factors[0]] if len(factors) == 1 else self._classes.of(value, dim)
                 self._sizes.setdefault(number, set()).add(value.shape[dim])
                 if len(factors) > 1:
-                    parts = tuple(Rows(node.classes[factor], rule.sizes[factor]) for factor in factors)
+                    parts = tuple(SizedClass(node.classes[factor], rule.sizes[factor]) for factor in factors)
                     found = _Factoring(self.rows(value, dim), parts, tuple(map(rule.can_pad, factors)), rule.by_rows)
                     for rows in (found.whole, *parts):
                         self._factorings.setdefault(rows, {})[found] = None
                 elif factors[0] in rule.positional:
-                    self._positional.add(Rows(number, value.shape[dim]))
+                    self._positional.add(SizedClass(number, value.shape[dim]))
 
     def _share_ways(self) -> None:
         """Marks stop at a size that they do not divide, but padding will carry them on."""
@@ -97,7 +97,7 @@ class Preferred:
                     self._ways[other] = math.lcm(self._ways.get(other, 1), self._ways[number])
                     worklist.append(other)
 
-    def _choose(self, rows: Rows, ways: int, most_growth: float) -> None:
+    def _choose(self, rows: SizedClass, ways: int, most_growth: float) -> None:
         """Pads `rows` to a multiple of `ways`, by way of one of its factors if it has such."""
         if rows in self._chosen or rows.size <= 1 or rows.size % ways == 0:
             return
@@ -105,13 +105,13 @@ class Preferred:
             self._choose(part, own, _MOST_GROWTH + 1e-9)
             if rows in self._chosen:
                 return
-        larger = (self[Rows(rows.of, size)].size for size in self._sizes.get(rows.of, ()) if size > rows.size)
+        larger = (self[SizedClass(rows.of, size)].size for size in self._sizes.get(rows.of, ()) if size > rows.size)
         near = (size for size in larger if size % ways == 0 and _LEAST_KEPT * size <= rows.size)
         size = min(near, default=-(-rows.size // ways) * ways)
         if size < most_growth * rows.size:
             self._settle(rows, Extent.padded(rows.size, size))
 
-    def _parts_to_pad(self, rows: Rows, ways: int) -> Iterator[tuple[Rows, int]]:
+    def _parts_to_pad(self, rows: SizedClass, ways: int) -> Iterator[tuple[SizedClass, int]]:
         """Factors of `rows`, each with the multiple of itself that would make `rows` one of `ways`."""
         for factoring in (found for found in self._factorings.get(rows, ()) if found.whole == rows):
             left = ways
@@ -123,7 +123,7 @@ class Preferred:
                 else:
                     yield part, left
 
-    def _settle(self, first: Rows, extent: Extent) -> None:
+    def _settle(self, first: SizedClass, extent: Extent) -> None:
         """Carries an extent to the products that it is a factor of, and to its own factors.
 
         Only the factoring that gave an extent may change it, when another of its factors is padded.
@@ -139,7 +139,7 @@ class Preferred:
                         self._chosen[other], self._given_by[other] = found, [*given, factoring]
                         worklist.append(other)
 
-    def _implied(self, factoring: _Factoring, rows: Rows) -> list[tuple[Rows, Extent]]:
+    def _implied(self, factoring: _Factoring, rows: SizedClass) -> list[tuple[SizedClass, Extent]]:
         whole, parts, can_pad, by_rows = factoring
         if rows == whole:
             found = self[whole].factored([part.size for part in parts]) or []

@@ -7,7 +7,7 @@ import numpy as np
 from meshpar.annotate.trees import is_key
 from meshpar.graph.ir import RESIZE, Block, Value
 from meshpar.layout.extent import Extent, Extents
-from meshpar.passes.extents import Preferred, Rows
+from meshpar.passes.extents import Preferred, SizedClass
 from meshpar.planner.strategy_graph import Node, StrategyGraph
 
 
@@ -15,17 +15,17 @@ def unpadded(value: Value) -> Extents:
     return tuple(map(Extent.whole, value.shape))
 
 
-def cannot_pad(size: int, only_as_it_lies: bool = False) -> str:
-    padding = "padding where it lies" if only_as_it_lies else "padding"
-    return f"it cannot take {padding} along a dimension of size {size}; make that a multiple of its axes"
+def cannot_pad(size: int, padded: int, only_as_it_lies: bool = False) -> str:
+    where = " where it lies" * only_as_it_lies
+    return f"it cannot take padding{where} along a dimension of size {size}; make it one that splits, like {padded}"
 
 
 def _holds_rows(value: Value) -> bool:
     return is_key(value.dtype) or (isinstance(value.dtype, np.dtype) and value.dtype.itemsize > 0)
 
 
-def _part(node: Node, factor: int) -> Rows:
-    return Rows(node.classes[factor], node.rule.sizes[factor])
+def _part(node: Node, factor: int) -> SizedClass:
+    return SizedClass(node.classes[factor], node.rule.sizes[factor])
 
 
 class OpExtents:
@@ -43,15 +43,15 @@ class OpExtents:
             yield from (self._extents(node, factors - {factor}) for factor in sorted(factors))
         yield [unpadded(value) for value, _ in node.tensors()]
 
-    def why_cropped(self, node: Node, value: Value, dim: int) -> dict[str, str]:
+    def why_cropped(self, node: Node, value: Value, dim: int, extent: Extent) -> dict[str, str]:
         """Parameters for the op that crops an operand: whom it serves, and a `limit` if padding is all that hinders."""
         factors = next(dims[dim] for other, dims in node.tensors() if other is value)
         name = node.op.name if node.op else RESIZE
         if self._updates_state(node) or node.rule.replicated.issuperset(factors):
             return {"reader": name}
-        return {"reader": name, "limit": cannot_pad(value.shape[dim], all(map(node.rule.can_pad, factors)))}
+        return {"reader": name, "limit": cannot_pad(extent.rows, extent.size, all(map(node.rule.can_pad, factors)))}
 
-    def _rows(self, value: Value) -> tuple[Rows, ...]:
+    def _rows(self, value: Value) -> tuple[SizedClass, ...]:
         return tuple(self._preferred.rows(value, dim) for dim in range(len(value.shape)))
 
     def _wanted(self, node: Node) -> Iterator[int]:
@@ -69,7 +69,7 @@ class OpExtents:
     def _extents(self, node: Node, padded: set[int]) -> list[Extents]:
         preferred, positional = self._preferred, set(node.rule.positional)
 
-        def extent(factor: int, rows: Rows) -> Extent:
+        def extent(factor: int, rows: SizedClass) -> Extent:
             if factor not in padded:
                 return Extent.whole(rows.size)
             return Extent.padded(rows.size, preferred[rows].size) if factor in positional else preferred[rows]

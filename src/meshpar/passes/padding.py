@@ -112,7 +112,7 @@ class _Versions:
             old, extents = extents[dim], (*extents[:dim], wanted[dim], *extents[dim + 1 :])
             key = (x, extents, site.manual)
             if key not in self._resized:
-                why = self._step.why_cropped(reader, value, dim) if reader and old.is_padded else {}
+                why = self._step.why_cropped(reader, value, dim, old) if reader and old.is_padded else {}
                 self._resized[key] = self._converted(x, dim, old, extents[dim], site, why)
                 self._resized[key].extents = extents if has_padding(extents) else ()
             x = self._resized[key]

@@ -18,7 +18,8 @@ from meshpar.cost.prices import Prices
 from meshpar.graph.ir import Value
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import Layout, is_valid, shard_count, with_placements
-from meshpar.layout.route import Hop
+from meshpar.layout.route import Hop, route
+from meshpar.layout.traffic import PERMUTE
 from meshpar.planner.problem import Problem
 from meshpar.planner.strategies import Offered, Strategies, Strategy, local_of
 from meshpar.planner.strategy_graph import Kind, Node, StrategyGraph
@@ -112,14 +113,22 @@ class Costs:
         strategies = {node: self.offered[node].all[chosen[i]] for i, node in enumerate(nodes)}
         return strategies, {value: home.distinct[chosen[i]] for i, (value, home) in enumerate(homes, len(nodes))}
 
-    def _may_permute(self, value: Value) -> bool:
+    def _may_permute(self, value: Value, source: Layout, target: Layout) -> bool:
+        """Shards cannot change places with those of another microbatch, nor wait for another stage."""
+        time = self.grid.time
+        if time is not None and source[time] != target[time]:
+            hops = route(source, target, value.shape, self.grid.sizes).hops
+            if any(hop.kind == PERMUTE and time in hop.axes for hop in hops):
+                return False
         return not (self.grid.mpmd and value in self.graph.in_branch)
 
     def hops(self, value: Value, source: Layout, target: Layout) -> tuple[Hop, ...]:
-        return self.prices.hops(value, source, target, self._may_permute(value))
+        return self.prices.hops(value, source, target, self._may_permute(value, source, target))
 
     def reshard(self, value: Value, source: Layout, target: Layout) -> float:
-        return 0.0 if source == target else self.prices.of_reshard(value, source, target, self._may_permute(value))
+        if source == target:
+            return 0.0
+        return self.prices.of_reshard(value, source, target, self._may_permute(value, source, target))
 
     def _own(self, node: Node) -> np.ndarray:
         offered = self.offered[node]

@@ -1,5 +1,6 @@
 """The figures that every rendering of a plan starts from."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
@@ -160,6 +161,7 @@ class Summary(Estimate):
         on, rule = self.planned.completion.candidates.marks.on, node.rule
         for factor, size in enumerate(rule.sizes if rule.body else ()):
             ways = (self.grid.sizes[mark.axis] for mark in on.get(node.classes[factor], ()))
-            if factor not in rule.replicated and any(size % count and 2 * size > count for count in ways):
-                return cannot_pad(size)
+            uneven = [count for count in ways if size % count and 2 * size > count]
+            if uneven and factor not in rule.replicated:
+                return cannot_pad(size, size + -size % math.lcm(*uneven))
         return None

@@ -39,8 +39,8 @@ class Schedule:
 
     def __init__(self, name: str, *, ranks: int, microbatches: int, virtual_stages: int = 1) -> None:
         vars(self).update(name=checked_name(name))
-        extent = _checked_extent(ranks, microbatches, virtual_stages)
-        vars(self).update(extent._asdict(), ticks=scheduler.build(self._policy(), extent))
+        checked = _checked_counts(ranks, microbatches, virtual_stages)
+        vars(self).update(checked._asdict(), ticks=scheduler.build(self._policy(), checked))
 
     def _policy(self) -> scheduler.Policy:
         return scheduler.POLICIES[self.name]
@@ -91,17 +91,17 @@ def checked_name(name: object) -> str:
     raise refusal(f"unknown schedule {name!r}; {hint}choose one of {', '.join(map(repr, scheduler.POLICIES))}.")
 
 
-def _checked_extent(*counts: int) -> scheduler.Extent:
-    for argument, count in zip(scheduler.Extent._fields, counts):
+def _checked_counts(*counts: int) -> scheduler.Counts:
+    for argument, count in zip(scheduler.Counts._fields, counts):
         if not is_integer(count) or count < 1:
             raise refusal(f"a schedule cannot have {argument}={count!r}; give an integer of at least 1.")
-    extent = scheduler.Extent(*map(int, counts))
+    checked = scheduler.Counts(*map(int, counts))
     # Fewer microbatches than ranks leave slots idle, but the table is no shorter for it.
-    slots = extent.stages * max(extent.microbatches, extent.ranks)
+    slots = checked.stages * max(checked.microbatches, checked.ranks)
     if slots > MOST_SLOTS:
         raise refusal(
-            f"a schedule of {extent.ranks} ranks, {extent.virtual_stages} virtual stages and {extent.microbatches} "
+            f"a schedule of {checked.ranks} ranks, {checked.virtual_stages} virtual stages and {checked.microbatches} "
             f"microbatches is too large: ranks x virtual_stages x max(microbatches, ranks) is {slots:,}, and the "
             f"limit is {MOST_SLOTS:,}; use fewer, larger microbatches, or fewer stages."
         )
-    return extent
+    return checked

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from meshpar.pipeline.schedule.actions import Action, Table
 
 
-class Extent(NamedTuple):
+class Counts(NamedTuple):
     ranks: int
     microbatches: int
     virtual_stages: int
@@ -40,22 +40,22 @@ class Policy(NamedTuple):
     """The `kinds` of action in the order a rank tries them in a tick, and how far its forwards lead its backwards."""
 
     kinds: str
-    lead: Callable[[Extent, int], int]
+    lead: Callable[[Counts, int], int]
     one_a_tick: bool = False
 
 
-def _all(extent: Extent, rank: int) -> int:
-    return extent.microbatches * extent.virtual_stages
+def _all(counts: Counts, rank: int) -> int:
+    return counts.microbatches * counts.virtual_stages
 
 
-def _one_way(extent: Extent, rank: int) -> int:
+def _one_way(counts: Counts, rank: int) -> int:
     """The forwards that `rank` can run by the time the last stage has run one."""
-    return (extent.virtual_stages - 1) * extent.round_sizes[0] + extent.ranks - rank
+    return (counts.virtual_stages - 1) * counts.round_sizes[0] + counts.ranks - rank
 
 
-def _round_trip(extent: Extent, rank: int) -> int:
+def _round_trip(counts: Counts, rank: int) -> int:
     """The forwards that `rank` can run by the time its first gradient is back."""
-    return _one_way(extent, rank) + extent.ranks - 1 - rank
+    return _one_way(counts, rank) + counts.ranks - 1 - rank
 
 
 # B takes twice as long as F, so a tick holds one of each: alone, F would wait for another rank's B. The price is
@@ -69,16 +69,16 @@ POLICIES = {
 FORWARD_ONLY = Policy("F", _all)
 
 
-def build(policy: Policy, extent: Extent) -> Table:
-    rounds = [range(*ends) for ends in pairwise(accumulate(extent.round_sizes, initial=0))]
-    queues = [{kind: _queue(kind, rank, extent, rounds) for kind in policy.kinds} for rank in range(extent.ranks)]
-    leads = [policy.lead(extent, rank) for rank in range(extent.ranks)]
+def build(policy: Policy, counts: Counts) -> Table:
+    rounds = [range(*ends) for ends in pairwise(accumulate(counts.round_sizes, initial=0))]
+    queues = [{kind: _queue(kind, rank, counts, rounds) for kind in policy.kinds} for rank in range(counts.ranks)]
+    leads = [policy.lead(counts, rank) for rank in range(counts.ranks)]
     # The activations a rank may still take on. Any rank may keep as many as the first, by putting off its W.
-    room = [leads[0]] * extent.ranks if "W" in policy.kinds else list(leads)
+    room = [leads[0]] * counts.ranks if "W" in policy.kinds else list(leads)
     # How many microbatches have reached each stage, by kind. They come in order, so a count says which.
-    arrived = {kind: [0] * extent.stages for kind in policy.kinds}
-    arrived["F"][0] = extent.microbatches
-    last = extent.stages - 1
+    arrived = {kind: [0] * counts.stages for kind in policy.kinds}
+    arrived["F"][0] = counts.microbatches
+    last = counts.stages - 1
 
     table: list[tuple[tuple[Action, ...], ...]] = []
     while True:
@@ -113,7 +113,7 @@ def build(policy: Policy, extent: Extent) -> Table:
         if not any(row):
             if any(queue for own in queues for queue in own.values()):
                 raise RuntimeError(
-                    f"the schedule for {extent} is stuck at tick {len(table)}, which is a bug in meshpar."
+                    f"the schedule for {counts} is stuck at tick {len(table)}, which is a bug in meshpar."
                 )
             return tuple(table)
         table.append(tuple(row))
@@ -121,7 +121,7 @@ def build(policy: Policy, extent: Extent) -> Table:
             arrived[kind][stage] += 1
 
 
-def _queue(kind: str, rank: int, extent: Extent, rounds: list[range]) -> list[Action]:
+def _queue(kind: str, rank: int, counts: Counts, rounds: list[range]) -> list[Action]:
     """A rank's actions of one kind, with the first to run at the end."""
-    stages = range(rank, extent.stages, extent.ranks)[:: 1 if kind == "F" else -1]
+    stages = range(rank, counts.stages, counts.ranks)[:: 1 if kind == "F" else -1]
     return [Action(kind, stage, microbatch) for batch in rounds for stage in stages for microbatch in batch][::-1]
