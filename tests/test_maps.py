@@ -27,6 +27,7 @@ def scanned(count):
 LOSSES = {
     "fewer chunks than devices": scanned(4),
     "a chunk a device": scanned(8),
+    "subtracted": lambda w, h: lax.scan(lambda total, tokens: (total - chunk_loss(w, tokens), None), 0.0, h)[0],
     "map": lambda w, h: lax.map(lambda tokens: chunk_loss(w, tokens), h).sum(),
     "fori": lambda w, h: lax.fori_loop(
         0, 4, lambda i, s: s + chunk_loss(w, lax.dynamic_slice_in_dim(h, 4 * i, 4)), 0.0

@@ -185,3 +185,29 @@ def test_shuffled_rows_cross_by_columns(shuffle):
     x, order = normal(64, 256), np.random.default_rng(0).permutation(64).astype(np.int32)
     plan = checked(shuffle, {"*": ROWS}, x, order, out_specs=ROWS)
     assert plan.bytes_sent <= 2 * swapped(x) + order.nbytes
+
+
+@pytest.mark.parametrize("annotated", ["w", "[wkv]"])
+@pytest.mark.parametrize("heads", [4, 12])
+def test_a_cache_whose_heads_the_axis_does_not_divide_lies_still_on_its_batch(heads, annotated):
+    def attend(w, k, v, a):
+        q, *new = jnp.einsum("bm,cmhd->cbhd", a, w)
+        k, v = (old.at[:, 3].set(row) for old, row in zip((k, v), new))
+        return k, v, jnp.einsum("bht,bthd->bhd", jax.nn.softmax(jnp.einsum("bhd,bthd->bht", q, k)), v)
+
+    args = normal(3, 16, heads, 8), normal(8, 512, heads, 8), normal(8, 512, heads, 8, seed=1), normal(8, 16)
+    step = mp.jit(attend, X, specs={annotated: [None, None, "x", None]}, donate_argnums=(1, 2))
+    assert_close(got := step(*args), plain(attend, *args))
+    assert bytes_on_a_device(got[0]) == args[1].nbytes / 8
+    assert step.plan(*args).bytes_sent < args[1].nbytes / 32
+
+
+@pytest.mark.filterwarnings("ignore:No annotation reaches")
+@pytest.mark.parametrize("spec", [["x", None], mp.Spread("x")])
+def test_an_argument_that_no_dimension_lets_split_gets_a_size_that_would(spec):
+    def plan(rows):
+        step = mp.jit(lambda u: jnp.tanh(u), X, specs={"u": spec}, donate_argnums=0, hardware=mp.Hardware("h100"))
+        return " ".join(str(step.plan(shaped(rows, 4097))).split())
+
+    assert "is stored whole, since none of its dimensions divides; make dimension 0 of it 4,104 long" in plan(4097)
+    assert "Repeated work" not in plan(4104)

@@ -1,5 +1,6 @@
 """Chooses how far to pad: one extent for all dimensions of a class that have one size."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from meshpar.graph.ir import Value
 from meshpar.layout.extent import Extent
 from meshpar.planner.constraints import constraint_of
+from meshpar.planner.openings import shared_factors
 from meshpar.planner.propagate import Marks
 from meshpar.planner.strategy_graph import Node, StrategyGraph
 
@@ -50,6 +52,7 @@ class Preferred:
         for node in graph.nodes:
             self._read(node)
         self._share_ways()
+        self._chosen.update((rows, Extent.whole(rows.size)) for rows in self._heads_of_caches(graph))
         asked = [(self.rows(value, 0), grid.sizes[-1]) for value in batch]
         for annotation, value in graph.annotated():
             asked += [(self.rows(value, split.dim), 1) for _, split in constraint_of(annotation, value, grid).uneven]
@@ -96,6 +99,21 @@ class Preferred:
                 if self._ways.get(other, 1) % self._ways[number]:
                     self._ways[other] = math.lcm(self._ways.get(other, 1), self._ways[number])
                     worklist.append(other)
+
+    def _heads_of_caches(self, graph: StrategyGraph) -> Iterator[SizedClass]:
+        """Padding would copy and move all of a cache in each step, while the axis can move to its batch for nothing.
+
+        A cache is state with two dimensions that all arrays of one matmul share.
+        """
+        states = (node.writes[0] for node in graph.arguments if node.reads)
+        dims = {frozenset(self.rows(state, dim) for dim in range(len(state.shape))) for state in states}
+        for node in (node for node in graph.nodes if node.rule.heavy):
+            shared = {SizedClass(node.classes[factor], node.rule.sizes[factor]) for factor in shared_factors(node)}
+            for heads, batch in itertools.permutations(shared, 2):
+                ways = self._ways.get(heads.of, 1)
+                has_room = batch.size % (ways * self._ways.get(batch.of, 1)) == 0
+                if heads.size % ways and has_room and any({heads, batch} <= own for own in dims):
+                    yield heads
 
     def _choose(self, rows: SizedClass, ways: int, most_growth: float) -> None:
         """Pads `rows` to a multiple of `ways`, by way of one of its factors if it has such."""

@@ -25,6 +25,9 @@ from meshpar.planner.propagate import Marks, propagate
 from meshpar.planner.strategy_graph import Boundary, StrategyGraph
 from meshpar.rules import Rules
 
+_ADDED_TO = {"add": 2, "add_any": 2, "sub": 1}
+"""The total so far may be one of this many leading operands."""
+
 
 def share_out_maps(block: Block, boundary: Boundary, grid: Grid, rules: Rules) -> None:
     """A pipeline partitions scans as they are written, so it keeps them."""
@@ -46,7 +49,7 @@ def _is_map(scan: Op, rules: Rules) -> bool:
         if uses[after] != 1 or not jnp.issubdtype(after.dtype, jnp.number):
             return False
         add = after.producer
-        terms = add.inputs if add and add.name in ("add", "add_any") else ()
+        terms = add.inputs[: _ADDED_TO.get(add.name, 0)] if add else ()
         return after is before or any(is_total(before, term) for term in terms if term.shape == after.shape)
 
     totals = map(is_total, body.params[consts : consts + carry], body.results)

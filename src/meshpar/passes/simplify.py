@@ -27,6 +27,7 @@ def simplify(block: Block) -> None:
 
 
 def _rewrite(block: Block, outer: dict[Value, Value], evaluator: Evaluator) -> None:
+    rewrite(block, _without_constant_carries)
     for op in block.ops:
         if op.regions:
             note_origins(op, outer)
@@ -37,6 +38,21 @@ def _rewrite(block: Block, outer: dict[Value, Value], evaluator: Evaluator) -> N
     fold_transposes(block)
     block.ops = [new for op in block.ops for new in as_slices(op) or as_repeat(op, evaluator) or [op]]
     block.ops = [new for op in block.ops for new in batch_row_indices(op, outer, evaluator) or [fuse_shifts(op) or op]]
+
+
+def _without_constant_carries(op: Op, same: Renaming) -> list[Op]:
+    """A scan's backward pass carries the cotangent of each total, unchanged. That is a constant of the scan."""
+    if op.name != SCAN:
+        return [op]
+    (body,), consts = op.regions, op.params["consts"]
+    for i in reversed([i for i in range(op.params["carry"]) if body.results[i] is body.params[consts + i]]):
+        at = op.params["consts"] + i
+        same[op.outputs.pop(i)] = op.inputs[at]
+        op.inputs.insert(0, op.inputs.pop(at))
+        body.params.insert(0, body.params.pop(at))
+        del body.results[i]
+        op.params = op.params | {"consts": op.params["consts"] + 1, "carry": op.params["carry"] - 1}
+    return [op]
 
 
 def _without_empty(op: Op, same: Renaming) -> list[Op]:

@@ -106,7 +106,9 @@ class Openings:
             return False
         if node.kind in (Kind.OP, Kind.PORT):
             return True
-        return any(value.nbytes >= self._large for value in node.reads) and self.is_stuck(node) != bool(node.writes)
+        marks = (mark for number in node.classes for mark in self._marks.on.get(number, ()))
+        is_reached = not self.is_stuck(node) or (bool(node.writes) and any(mark.axis == self._axis for mark in marks))
+        return any(value.nbytes >= self._large for value in node.reads) and is_reached == bool(node.writes)
 
     def admits(self, node: Node, choice: SplitFactor) -> bool:
         rule, constraint = node.rule, self._constraints.get(node)

@@ -143,13 +143,15 @@ def _repeated(summary: Summary) -> Iterator[Advice]:
             where = "here" + f" and on {counted(len(lines) - 1, 'other line')}" * (len(lines) > 1)
             if summary.hardware:
                 title, what = "Repeated work", f"work {where}. Splitting it would save up to {in_seconds(total)}"
-                what += f", {total / whole:.0%} of the step, less what it then sends. Split an operand along {along}."
+                what += f", {total / whole:.0%} of the step, less what it then sends."
             else:
                 title, what = (
                     "Repeated matmuls",
                     f"matmuls {where}: {in_flops(total)}, {total / whole:.0%} of their work",
                 )
-                what += f". Split an operand along {along}, such as the weight."
+                what += "."
+            such_as = "" if summary.hardware else ", such as the weight"
+            what += f" {summary.stored_whole(grid.parents_of(names)) or f'Split an operand along {along}{such_as}.'}"
             yield Advice(title, f"The devices along {along} do the same {what}", max(lines, key=lines.__getitem__))
 
 

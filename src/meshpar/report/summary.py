@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from meshpar.cost.estimate import Estimate
@@ -10,9 +10,10 @@ from meshpar.cost.fusion import local_bytes
 from meshpar.cost.replay import COMMUNICATION
 from meshpar.graph.ir import RESIZE
 from meshpar.graph.site import NOWHERE
-from meshpar.layout.layout import splits
+from meshpar.layout.layout import axes_on, splits
 from meshpar.passes.op_extents import cannot_pad
 from meshpar.planned import Planned
+from meshpar.planner.constraints import constraint_of
 from meshpar.planner.strategy_graph import Node
 from meshpar.report import views
 from meshpar.report.kinds import Kinds
@@ -90,6 +91,23 @@ class Summary(Estimate):
                 along[axis] += one.flops
         return {axis for axis, flops in along.items() if 2 * flops > self.flops}
 
+    def stored_whole(self, names: Collection[str]) -> str | None:
+        """The fix, if an argument was to be split along these mesh axes, but they divide none of its dimensions."""
+        grid, axes = self.grid, [axis for name in names for axis in self.grid.named(name)]
+        for leaf, param in zip(self.planned.boundary.leaves, self.planned.completion.program.params):
+            uneven = constraint_of(leaf.annotation, param.value, grid).uneven if leaf.annotation else ()
+            dims = [split.dim for axis, split in uneven if axis in axes]
+            dims += [0 for spread in leaf.spreads if not set(spread.axes).isdisjoint(names)]
+            if not dims or any(param.layout[axis] for axis in axes) or math.prod(leaf.shape) < grid.size(axes):
+                continue
+            if all(size % grid.size(axes) for size in leaf.shape):
+                ways = grid.size([*axes, *axes_on(param.layout, dims[0])])
+                return (
+                    f"{leaf.path}, {type_text(param.value)}, is stored whole, since none of its dimensions divides; "
+                    f"make dimension {dims[0]} of it {-(-leaf.shape[dims[0]] // ways) * ways:,} long."
+                )
+        return None
+
     def notices(self) -> list[tuple[str, str]]:
         """The advice that is cheap to find and worth a warning, each with a title."""
         found = [("Does not fit", self._why_no_fit())] if self.hardware and not self.fits else []
@@ -98,10 +116,10 @@ class Summary(Estimate):
             wasted = f" ({in_flops(self.flops * (1 - 1 / size))} a device and step)" if self.work else ""
             if self.hardware:
                 wasted = f" ({in_seconds(self.timeline.compute * (1 - 1 / size))} a step)"
+            fix = f"Split something along it, such as the batch with [{name!r}, ...], or take it out of the mesh."
             text = (
                 f"No annotation reaches mesh axis {name!r}, so its {size} devices all do the same: "
-                f"{1 - 1 / size:.0%} of the work{wasted} is repeated. Split something along it, such as "
-                f"the batch with [{name!r}, ...], or take it out of the mesh."
+                f"{1 - 1 / size:.0%} of the work{wasted} is repeated. {self.stored_whole([name]) or fix}"
             )
             found.append(("Unused axis", text))
         if not self.planned.completion.solution.within_bounds:
