@@ -25,7 +25,7 @@ from meshpar.planner.propagate import Marks, propagate
 from meshpar.planner.strategy_graph import Boundary, StrategyGraph
 from meshpar.rules import Rules
 
-_ADDED_TO = {"add": 2, "add_any": 2, "sub": 1}
+_ADDED_TO = {"add": 2, "add_any": 2, "sub": 1, "convert_element_type": 1}
 """The total so far may be one of this many leading operands."""
 
 
@@ -50,7 +50,8 @@ def _is_map(scan: Op, rules: Rules) -> bool:
             return False
         add = after.producer
         terms = add.inputs[: _ADDED_TO.get(add.name, 0)] if add else ()
-        return after is before or any(is_total(before, term) for term in terms if term.shape == after.shape)
+        alike = (term for term in terms if (term.shape, term.dtype) == (after.shape, after.dtype))
+        return after is before or any(is_total(before, term) for term in alike)
 
     totals = map(is_total, body.params[consts : consts + carry], body.results)
     return all(totals) and not scan.site.manual and all(_can_be_batched(op, rules) for op in body.walk())

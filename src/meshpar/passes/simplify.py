@@ -9,7 +9,7 @@ from jax import lax
 from meshpar.graph.copying import Renaming, rewrite
 from meshpar.graph.dce import prune
 from meshpar.graph.effort import Effort, effort
-from meshpar.graph.ir import ANNOTATION, SCAN, Block, Op, Value
+from meshpar.graph.ir import ANNOTATION, CHECKPOINT, SCAN, Block, Op, Value
 from meshpar.graph.spelling import spelled
 from meshpar.passes.bounds import Evaluator
 from meshpar.passes.indexing import batch_row_indices, note_origins
@@ -45,7 +45,7 @@ def _without_constant_carries(op: Op, same: Renaming) -> list[Op]:
     if op.name != SCAN:
         return [op]
     (body,), consts = op.regions, op.params["consts"]
-    for i in reversed([i for i in range(op.params["carry"]) if body.results[i] is body.params[consts + i]]):
+    for i in reversed([i for i in range(op.params["carry"]) if _source(body.results[i]) is body.params[consts + i]]):
         at = op.params["consts"] + i
         same[op.outputs.pop(i)] = op.inputs[at]
         op.inputs.insert(0, op.inputs.pop(at))
@@ -53,6 +53,18 @@ def _without_constant_carries(op: Op, same: Renaming) -> list[Op]:
         del body.results[i]
         op.params = op.params | {"consts": op.params["consts"] + 1, "carry": op.params["carry"] - 1}
     return [op]
+
+
+def _source(value: Value) -> Value:
+    """What `value` is a copy of, through checkpoints and casts that only end a weak type."""
+    op = value.producer
+    if op and op.name == "convert_element_type" and op.inputs[0].dtype == value.dtype:
+        return _source(op.inputs[0])
+    if op and op.name == CHECKPOINT:
+        (region,) = op.regions
+        if (inner := _source(region.results[op.outputs.index(value)])) in region.params:
+            return _source(op.inputs[region.params.index(inner)])
+    return value
 
 
 def _without_empty(op: Op, same: Renaming) -> list[Op]:
