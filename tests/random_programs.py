@@ -239,7 +239,7 @@ def _unequal_parts(x, g):
 
 
 def _chunks(x, g):
-    dim = g.dim % 2
+    dim = min(g.dim, 1)
     if g.n % 2:
         return lax.map(lambda row: jnp.sin(row @ g.w), x.swapaxes(0, dim), batch_size=g.n // 2 or None).swapaxes(0, dim)
     chunks = x.swapaxes(0, dim).reshape(_parts(x.shape[dim]), -1, x.shape[1 - dim], x.shape[2])
