@@ -114,7 +114,7 @@ class Costs:
         return strategies, {value: home.distinct[chosen[i]] for i, (value, home) in enumerate(homes, len(nodes))}
 
     def _may_permute(self, value: Value, source: Layout, target: Layout) -> bool:
-        """Shards cannot change places with those of another microbatch, nor wait for another stage."""
+        """Shards cannot change places with those of another microbatch, nor wait for ranks in another branch."""
         time = self.grid.time
         if time is not None and source[time] != target[time]:
             hops = route(source, target, value.shape, self.grid.sizes).hops
