@@ -1,6 +1,7 @@
 """Trace once, plan many times: `plan` is a pure function of a traced step and a `Config`. It needs no device."""
 
 import gc
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import Any
 
 from meshpar.annotate.patterns import Leaf
 from meshpar.annotate.primitive import Annotation, Role
+from meshpar.annotate.trees import is_under
 from meshpar.errors import ShardingError
 from meshpar.graph.copying import copy_block
 from meshpar.graph.ir import ANNOTATION, Block
@@ -80,7 +82,7 @@ def collector_paused() -> Iterator[None]:
 @collector_paused()
 def plan(traced: Traced, config: Config) -> Planned:
     mesh, pipeline, rules = config.mesh, config.pipeline, Rules()
-    batch = _batch_leaves(traced.call, pipeline, traced.line) if pipeline else []
+    batch = _batch_leaves(traced.call, config.leaves, pipeline, traced.line) if pipeline else []
     if pipeline and {param.shape[0] for param in batch_params(traced.block, batch)} == {1}:
         pipeline = replace(pipeline, microbatches=1, overlap=1)  # One row is all there is to run.
     grid = pipeline_grid(mesh, pipeline) if pipeline else Grid(mesh)
@@ -92,11 +94,14 @@ def plan(traced: Traced, config: Config) -> Planned:
     boundary.new_state = {} if pipeline else pair_new_state(traced)
     resolve_split_counts(block, boundary, grid, rules)
     _revise(block, boundary, config.revise, traced.line)
-    share_out_maps(block, boundary, grid, rules)
+    if not pipeline:  # A pipeline shares them out among its microbatches.
+        share_out_maps(block, boundary, grid, rules)
     take_ffts_apart(block, boundary, grid, rules)
     keep_rows_in_place(block, boundary, grid, rules)
-    pad(block, boundary, batch_params(block, batch), grid, rules)
-    pipelined = build_pipeline(block, boundary, batch, pipeline, grid, rules) if pipeline else None
+    if pipelined := pipeline and build_pipeline(block, boundary, batch, pipeline, grid, rules):
+        block = pipelined.plain
+    else:
+        pad(block, boundary, (), grid, rules)
     completion = complete(pipelined.block if pipelined else block, boundary, grid, rules, config.hardware)
     return Planned(traced, config, block, boundary, pipelined, completion)
 
@@ -111,17 +116,22 @@ def _revise(block: Block, boundary: Boundary, revise: Callable[[Annotation], Ann
     boundary.outputs = [revise(annotation) if annotation else None for annotation in boundary.outputs]
 
 
-def _batch_leaves(call: Call, pipeline: Pipeline, line: Line) -> list[bool]:
-    chosen = set()
+def _batch_leaves(call: Call, leaves: list[Leaf], pipeline: Pipeline, line: Line) -> list[bool]:
+    trees = zip(call.traced_slots, call.structure.children())
+    slots, chosen = [slot for slot, tree in trees for _ in range(tree.num_leaves)], [False] * len(leaves)
     for which in pipeline.batch:
-        by_name = [slot for slot in call.slots if slot.name == which]
-        found = by_name if isinstance(which, str) else call.slots[which:][:1] if -len(call.slots) <= which else ()
-        if not found or found[0].static:
+        if isinstance(which, str):
+            found = [any(is_under(path, which) for path in leaf.paths) for leaf in leaves]
+            exists = any(found) or any(slot.name == which for slot in call.traced_slots)
+        else:
+            named = call.slots[which:][:1] if -len(call.slots) <= which else ()
+            found, exists = [slot in named for slot in slots], any(not slot.static for slot in named)
+        if not exists:
             names = [slot.labels[0] for slot in call.traced_slots]
             raise ShardingError(
                 f"mp.jit at {line}: the pipeline has no batch to cut, since batch={which!r} is not among the traced "
-                f"arguments, {names}; name the one that holds the examples, as in Pipeline(..., batch={names[-1:]})."
+                f"arguments, {names}, or the paths inside them; name what holds the examples, as in "
+                f"Pipeline(..., batch={[leaf.path for leaf in leaves[-1:]] if '/' in str(which) else names[-1:]})."
             )
-        chosen.add(found[0])
-    trees = zip(call.traced_slots, call.structure.children())
-    return [slot in chosen for slot, tree in trees for _ in range(tree.num_leaves)]
+        chosen = list(map(operator.or_, chosen, found))
+    return chosen

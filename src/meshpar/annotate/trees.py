@@ -16,6 +16,10 @@ def path_text(keys: Any) -> str:
     return jax.tree_util.keystr(tuple(keys), simple=True, separator="/")
 
 
+def is_under(path: str, prefix: str) -> bool:
+    return f"{path}/".startswith(f"{prefix}/")
+
+
 def is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 

@@ -186,7 +186,9 @@ class _Importer:
     def _while(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
         test, body = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
         if eqn.params["cond_jaxpr"].out_avals[0].shape:
-            return self._inline(self._retraced(_with_scalar_test(eqn), eqn, site), inputs, site, ops)
+            results = self._inline(self._retraced(_with_scalar_test(eqn), eqn, site), inputs, site, ops)
+            next(op for op in reversed(ops) if op.name == WHILE).params["masked"] = True
+            return results
         regions = [
             self.block(eqn.params["cond_jaxpr"], site, inputs[:test]),
             self.block(eqn.params["body_jaxpr"], site, inputs[test : test + body]),
@@ -302,7 +304,10 @@ def _converted(fill: Any, dtype: Any) -> Any:
 
 
 def _with_scalar_test(eqn: Any) -> Callable[..., Any]:
-    """A `while` under `vmap` tests each row. This one runs until all are done, and holds the finished rows."""
+    """A `while` under `vmap` tests each row. This one runs until all are done, and holds the finished rows.
+
+    Such a loop is *masked*: any of its rows may stop as soon as they are done.
+    """
     test, body = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
 
     def loop(*args: Any) -> Any:

@@ -20,7 +20,7 @@ from meshpar.layout.layout import Choice, Placement
 
 ANNOTATION = "shard_tensor"
 SCAN, WHILE, COND, CHECKPOINT, SHARD_MAP = "scan", "while", "cond", "checkpoint", "shard_map"
-PIPELINE, SHIFT, MASK, RESIZE = "pipeline", "shift", "mask", "resize"
+PIPELINE, SHIFT, MASK, RESIZE, MAPPED = "pipeline", "shift", "mask", "resize", "mapped"
 
 
 class Value:
@@ -106,6 +106,8 @@ class Op:
     @property
     def title(self) -> str:
         """Its name for the user, who knows an op that drops padding only by the op that needs that."""
+        if self.name == MAPPED:
+            return self.params["op"].name
         return self.params.get("reader", self.name) if self.name == RESIZE else self.name
 
     def __str__(self) -> str:

@@ -7,6 +7,7 @@ A carry that is only added to, such as a loss or a weight's gradient, gets one t
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,9 +16,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from meshpar.graph.copying import Renaming, copy_ops, renamed, rewrite
-from meshpar.graph.evaluate import at_site, evaluate
+from meshpar.graph.evaluate import at_site
 from meshpar.graph.importer import import_function
 from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, WHILE, Block, Op, Value
+from meshpar.graph.mapped import batchable
 from meshpar.layout.grid import Grid
 from meshpar.passes.simplify import simplify
 from meshpar.planner.classes import Classes
@@ -30,8 +32,7 @@ _ADDED_TO = {"add": 2, "add_any": 2, "sub": 1, "convert_element_type": 1}
 
 
 def share_out_maps(block: Block, boundary: Boundary, grid: Grid, rules: Rules) -> None:
-    """A pipeline partitions scans as they are written, so it keeps them."""
-    maps = {op for op in block.walk() if op.name == SCAN and grid.time is None and _is_map(op, rules)}
+    maps = {op for op in block.walk() if op.name == SCAN and has_independent_turns(op) and _is_plain(op, rules)}
     while maps:  # The results of one map bring the axis to the next.
         marks = propagate(StrategyGraph(block, boundary, rules), grid)
         ways = {op: _ways(op, marks) for op in maps if _is_worth_sharing_out(op, marks, rules)}
@@ -40,7 +41,12 @@ def share_out_maps(block: Block, boundary: Boundary, grid: Grid, rules: Rules) -
         maps = maps.intersection(block.walk()).difference(ways) if ways else set()
 
 
-def _is_map(scan: Op, rules: Rules) -> bool:
+def _is_plain(scan: Op, rules: Rules) -> bool:
+    """An annotation inside says how the user wants each turn split."""
+    return all(can_be_batched(op, rules) and op.name != ANNOTATION for op in scan.regions[0].walk())
+
+
+def has_independent_turns(scan: Op) -> bool:
     (body,), consts, carry = scan.regions, scan.params["consts"], scan.params["carry"]
     uses = Counter([*body.results, *(value for op in body.ops for value in op.inputs)])
 
@@ -54,15 +60,15 @@ def _is_map(scan: Op, rules: Rules) -> bool:
         return after is before or any(is_total(before, term) for term in alike)
 
     totals = map(is_total, body.params[consts : consts + carry], body.results)
-    return all(totals) and not scan.site.manual and all(_can_be_batched(op, rules) for op in body.walk())
+    return all(totals) and not scan.site.manual
 
 
-def _can_be_batched(op: Op, rules: Rules) -> bool:
-    """Under `vmap` some generators draw other numbers, and annotations would be lost.
+def can_be_batched(op: Op, rules: Rules) -> bool:
+    """Under `vmap` some generators draw other numbers.
 
     A branch or a turn that is not taken runs too, and a `while` in it might never end.
     """
-    if op.effectful or op.site.manual or op.name == ANNOTATION or op.name.startswith("rng_"):
+    if op.effectful or op.site.manual or op.name.startswith("rng_"):
         return False
     if op.name in (WHILE, COND):
         return not any(inner.name == WHILE for region in op.regions for inner in region.walk())
@@ -108,12 +114,15 @@ def _turns_can_be_shared(scan: Op, ways: int, classes: Classes, rules: Rules) ->
 
 
 def _shared_out(ways: dict[Op, int], scan: Op, names: Renaming) -> list[Op]:
-    if scan not in ways:
-        return [scan]
+    return respelled(scan, partial(by_device, ways=ways[scan]), names) if scan in ways else [scan]
+
+
+def respelled(scan: Op, spelling: Callable[..., list[Any]], names: Renaming) -> list[Op]:
+    """The ops of `spelling(scan, *operands)`, which take the scan's place."""
     try:
         with at_site(scan.site):
-            block = import_function(lambda *operands: _by_device(scan, ways[scan], *operands), scan.inputs)
-    except NotImplementedError:  # A primitive has no batching rule.
+            block = import_function(partial(spelling, scan), scan.inputs)
+    except NotImplementedError:  # Control flow is batched as a whole, so an op inside it is never a mapped op.
         return [scan]
     simplify(block)
     inner = dict(zip(block.params, scan.inputs))
@@ -122,14 +131,14 @@ def _shared_out(ways: dict[Op, int], scan: Op, names: Renaming) -> list[Op]:
     return ops
 
 
-def _by_device(scan: Op, ways: int, *operands: Any) -> list[Any]:
+def by_device(scan: Op, *operands: Any, ways: int) -> list[Any]:
     consts, carry, length = scan.params["consts"], scan.params["carry"], scan.params["length"]
     totals, stacks = operands[consts : consts + carry], operands[consts + carry :]
     turns = -(-length // ways)
 
     def turn(own: list[Any], given: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
         is_row, rows = given
-        results = evaluate(scan.regions[0], [*operands[:consts], *own, *rows])
+        results = batchable(scan.regions[0])(*operands[:consts], *own, *rows)
         sums = [jnp.where(is_row, new, old) for new, old in zip(results, own)] if length % ways else results[:carry]
         return sums, results[carry:]
 

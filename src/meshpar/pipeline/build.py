@@ -7,17 +7,15 @@ from dataclasses import dataclass
 from meshpar.annotate.spread import Spread
 from meshpar.annotate.trees import is_key
 from meshpar.cost.work import global_flops
-from meshpar.graph.copying import copy_block, rewrite
 from meshpar.graph.dce import prune
 from meshpar.graph.ir import Block, Op
 from meshpar.layout.grid import Grid
 from meshpar.mesh.process_mesh import ProcessMesh
 from meshpar.pipeline.config import Pipeline
 from meshpar.pipeline.loop.assemble import Assembly
-from meshpar.pipeline.partition.batch import sort_by_time
+from meshpar.pipeline.partition.attempts import timed
 from meshpar.pipeline.partition.cutting import Cutter
-from meshpar.pipeline.partition.error_checks import detach_error_checks
-from meshpar.pipeline.partition.phases import split_phases, without_checkpoints
+from meshpar.pipeline.partition.phases import split_phases
 from meshpar.pipeline.partition.split_backward import split_backward
 from meshpar.pipeline.partition.stacks import Stacks
 from meshpar.pipeline.partition.stages import Section, assign, check_shard_maps, free_ops, left_for_afterwards
@@ -40,6 +38,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class Pipelined:
+    plain: Block
+    """The padded step, with no loop."""
     block: Block
     schedule: Schedule
     stages: list[Stage]
@@ -53,11 +53,9 @@ def pipeline_grid(mesh: ProcessMesh, pipeline: Pipeline) -> Grid:
 def build_pipeline(
     block: Block, boundary: Boundary, batch: Sequence[bool], pipeline: Pipeline, grid: Grid, rules: Rules
 ) -> Pipelined:
-    """`batch` says which parameters belong to the batch arguments. The others get a `Spread` over the stages."""
-    block, ranks, virtual = copy_block(block), grid.size(grid.mpmd), pipeline.virtual_stages if grid.mpmd else 1
-    rewrite(block, without_checkpoints)
-    rewrite(block, detach_error_checks)
-    timings = sort_by_time(block, boundary, batch, grid, rules)
+    """`batch` says which parameters belong to the batch. The others get a `Spread` over the stages."""
+    ranks, virtual = grid.size(grid.mpmd), pipeline.virtual_stages if grid.mpmd else 1
+    plain, block, timings = timed(block, boundary, batch, grid, rules)
     phases = split_phases(block, timings, rules)
     weights = {param: leaf for param, leaf, in_batch in zip(phases.params, boundary.leaves, batch) if not in_batch}
 
@@ -82,7 +80,7 @@ def build_pipeline(
     for leaf in weights.values() if grid.mpmd_axis else ():
         leaf.spreads = [*leaf.spreads, Spread(pipeline.axis)]
     cutter = Cutter(phases, weights, grid, virtual)
-    return Pipelined(block, schedule, [_stage(i, sections, cutter, grid, rules) for i in range(ranks * virtual)])
+    return Pipelined(plain, block, schedule, [_stage(i, sections, cutter, grid, rules) for i in range(ranks * virtual)])
 
 
 def _stage(index: int, sections: dict[Op, Section], cutter: Cutter, grid: Grid, rules: Rules) -> Stage:

@@ -18,8 +18,8 @@ class Pipeline:
 
     >>> step = mp.jit(train_step, mesh, pipeline=mp.Pipeline(8, batch="batch", schedule="1f1b"))
 
-    The step still returns what it returns on the full batch. `batch` names or indexes the arguments whose
-    leading dimension is cut; their scalars and keys pass uncut. With no `axis` in the mesh this is
+    The step still returns what it returns on the full batch. `batch` has the names, indices or paths of the
+    arguments whose leading dimension is cut; what is not by example passes whole. With no `axis` in the mesh this is
     gradient accumulation. Each rank runs `virtual_stages` stages. `overlap=k` runs each microbatch as k
     independent slices, so that one's collectives can hide behind another's work.
     """
@@ -60,5 +60,7 @@ class Pipeline:
 def checked_batch(batch: Batch, subject: str) -> tuple[int | str, ...]:
     chosen = tuple(batch) if isinstance(batch, list | tuple) else (batch,)
     if not chosen or not all(isinstance(one, str) or is_integer(one) for one in chosen):
-        raise ShardingError(f"{subject}: batch is {batch!r}; give an argument's name or index, or a tuple of them.")
+        raise ShardingError(
+            f"{subject}: batch is {batch!r}; give an argument's name, index or path, or a tuple of them."
+        )
     return chosen  # type: ignore[return-value]

@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from meshpar.annotate.scopes import labelled
-from meshpar.annotate.trees import is_array, is_key, parameter_names, path_text
+from meshpar.annotate.trees import is_array, is_key, is_under, parameter_names, path_text
 from meshpar.errors import ShardingError
 from meshpar.mesh.checks import is_integer
 from meshpar.pipeline.config import Batch, checked_batch
@@ -52,11 +53,17 @@ def per_microbatch(
     @functools.wraps(loss_fn, updated=())
     def sliced(*args: Any, **kwargs: Any) -> Any:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        keys = [_find(loss_fn, one, len(args), kwargs, subject) for one in chosen]
+        places = [_find(loss_fn, one, len(args), kwargs, subject) for one in chosen]
+        keys = list(dict.fromkeys(key for key, _ in places))
         _refuse_fp8_state(given, subject)
         _refuse_sparse([given[key] for key in keys], subject)
         pairs, structure = jax.tree.flatten_with_path([given[key] for key in keys])
-        stacks = {i: _stacked(leaf, n, path, subject) for i, (path, leaf) in enumerate(pairs) if _varies(leaf)}
+        prefixes = [f"{keys.index(key)}{rest}" for key, rest in places]
+        stacks = {
+            i: _stacked(leaf, n, path, subject)
+            for i, (path, leaf) in enumerate(pairs)
+            if _varies(leaf) and any(is_under(path_text(path), prefix) for prefix in prefixes)
+        }
         if not stacks:
             raise ShardingError(f"{subject}: argument {chosen[0]!r} has no array to cut; name the batch with `batch=`.")
 
@@ -76,7 +83,7 @@ def per_microbatch(
 
         try:
             with labelled("per_microbatch", Slices(int(n), line)):
-                results = jax.vmap(one)(stacks)
+                results = _mapped(one, stacks)
         except Exception as error:
             # Some of NNX's transforms raise a plain ValueError.
             if type(error).__name__ != "TraceContextError" and "node from different trace level" not in str(error):
@@ -95,16 +102,29 @@ def per_microbatch(
     return sliced
 
 
-def _find(fn: Callable[..., Any], which: int | str, count: int, kwargs: dict[str, Any], subject: str) -> int | str:
-    names = parameter_names(fn)
+def _mapped(fn: Callable[..., Any], stacks: Any) -> Any:
+    try:
+        return jax.vmap(fn)(stacks)
+    except NotImplementedError:  # JAX cannot batch some ops, such as `ragged_dot`.
+        return lax.map(fn, stacks)
+
+
+def _find(
+    fn: Callable[..., Any], which: int | str, count: int, kwargs: dict[str, Any], subject: str
+) -> tuple[int | str, str]:
+    """The argument's key, and the rest of the path."""
+    names, rest = parameter_names(fn), ""
+    if isinstance(which, str):
+        name = which.partition("/")[0]
+        which, rest = int(name) if name.isdigit() else name, which.removeprefix(name)
     passed: list[int | str] = [*range(count), *(name for name in names[count:] if name in kwargs)]
     if which in kwargs or which in names[:count]:
-        return which if which in kwargs else names.index(str(which))
+        return which if which in kwargs else names.index(str(which)), rest
     if isinstance(which, str) or not -len(passed) <= which < len(passed):
         raise ShardingError(
             f"{subject}: batch={which!r}, but the loss is called with {names[: len(passed)] or passed}."
         )
-    return passed[which]
+    return passed[which], rest
 
 
 def _varies(leaf: Any) -> bool:
@@ -117,7 +137,8 @@ def _stacked(leaf: Any, n: int, path: Any, subject: str) -> Any:
     if leaf.shape[0] % n:
         raise ShardingError(
             f"{subject}: {path_text(path[1:]) or 'the batch'} has {len(leaf)} rows, which {n} slices do not divide; "
-            f"pad it to {-(-leaf.shape[0] // n) * n}, or change n."
+            f"pad it to {-(-leaf.shape[0] // n) * n}, or change n. If it is not by example, leave it out: "
+            "`batch=` takes paths, such as 'batch/tokens'."
         )
     return jnp.reshape(leaf, (n, leaf.shape[0] // n, *leaf.shape[1:]))
 

@@ -8,6 +8,7 @@ from meshpar.rules import (  # noqa: F401  (importing a family registers its rul
     indexing,
     linalg,
     manual,
+    mapped,
     masks,
     partitioned,
     ragged,

@@ -1,6 +1,7 @@
 """Finds the batch, and where in its leading dimension the microbatches lie."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,8 @@ from meshpar.planner.propagate import Mark, Marks, Origin, propagate
 from meshpar.planner.strategy_graph import Boundary, Node, StrategyGraph
 from meshpar.rules import Rules
 
+_MOST_WAYS = 5
+
 
 def batch_params(block: Block, batch: Sequence[bool]) -> list[Value]:
     """The parameters whose leading dimension is cut into microbatches, among those of the batch arguments."""
@@ -25,10 +28,8 @@ def batch_params(block: Block, batch: Sequence[bool]) -> list[Value]:
     return [param for param in cut if param.shape[0] != 1] or cut  # One row is broadcast.
 
 
-def sort_by_time(block: Block, boundary: Boundary, batch: Sequence[bool], grid: Grid, rules: Rules) -> Timings:
-    graph = StrategyGraph(block, boundary, rules)
-    marks = propagate(graph, grid)
-    grid, slices = marks.grid, grid.sizes[-1]
+def ways_to_cut(block: Block, boundary: Boundary, batch: Sequence[bool]) -> list[list[bool]]:
+    """Which parameters to cut, in the order to try. Position ids or offsets in the batch may have to pass whole."""
     cut = batch_params(block, batch)
     if not cut:
         raise refusal(
@@ -38,6 +39,16 @@ def sort_by_time(block: Block, boundary: Boundary, batch: Sequence[bool], grid: 
     for param, leaf in zip(block.params, boundary.leaves):
         if param in cut and not param.shape[0]:
             raise refusal(f"{leaf.path} has no rows; pass some, or name another argument with Pipeline(batch=...).")
+    largest = sorted(cut, key=lambda param: -param.nbytes)
+    by_size = (frozenset(other for other in cut if other.shape[0] == param.shape[0]) for param in largest)
+    ways = dict.fromkeys([frozenset(cut), *by_size, *(frozenset([param]) for param in largest)])
+    return [[param in way for param in block.params] for way in itertools.islice(ways, _MOST_WAYS)]
+
+
+def sort_by_time(block: Block, boundary: Boundary, cut: Sequence[Value], grid: Grid, rules: Rules) -> Timings:
+    graph = StrategyGraph(block, boundary, rules)
+    marks = propagate(graph, grid)
+    grid, slices = marks.grid, grid.sizes[-1]
     sliced = [given for given in dict.fromkeys(op.site.innermost(Slices) for op in block.walk()) if given]
     for given in sliced:
         if given.count % slices:

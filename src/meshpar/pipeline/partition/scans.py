@@ -1,17 +1,16 @@
 """Takes a scan apart into scans that run one after another."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from dataclasses import replace
-from typing import Any
 
 import jax
 from jax.interpreters import batching
 
 from meshpar.graph.copying import copy_ops, copy_value, renamed
-from meshpar.graph.evaluate import apply, evaluate
 from meshpar.graph.importer import import_function
-from meshpar.graph.ir import ANNOTATION, SHARD_MAP, Block, Op, Value
+from meshpar.graph.ir import SHARD_MAP, Block, Op, Value
 from meshpar.graph.manual import axis_names
+from meshpar.graph.mapped import batchable
 from meshpar.pipeline.partition.when import shifted
 
 
@@ -101,11 +100,8 @@ def vectorised(scan: Op) -> list[Op]:
     if scan.params["carry"] or scan.effectful or not all(map(_can_be_mapped, body.walk())):
         return [scan]
 
-    def keeping_annotations(op: Op, operands: list[Any]) -> Sequence[Any]:
-        return op.bind(*operands) if op.name == ANNOTATION else apply(op, operands)
-
     axes = [None] * consts + [0] * (len(scan.inputs) - consts)
-    mapped = jax.vmap(lambda *args: evaluate(body, args, keeping_annotations), axes, axis_size=scan.params["length"])
+    mapped = jax.vmap(batchable(body), axes, axis_size=scan.params["length"])
     block = import_function(mapped, scan.inputs)
     names = dict(zip(block.params, scan.inputs))
     ops = copy_ops(block.ops, names)

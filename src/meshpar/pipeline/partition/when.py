@@ -16,6 +16,7 @@ from meshpar.errors import ShardingError
 from meshpar.graph.ir import CHECKPOINT, COND, SCAN, SHARD_MAP, Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, Port, ports
 from meshpar.layout.layout import Choice, Partial, Placement, Split, SplitFactor
+from meshpar.pipeline.partition.coupling import coupled
 from meshpar.planner.propagate import Marks
 from meshpar.planner.strategy_graph import Node, StrategyGraph
 
@@ -145,6 +146,8 @@ class Timings:
         whens = [self.of(value).when for value in touched] + [self.ops.get(inner, When.BEFORE) for inner in inside]
         self.ops[op] = when = max(whens, default=When.BEFORE)
         tests = [value for port in ports(op) if not port.writes for value in port.sources(op)]
+        if op.params.get("masked") and all(self.of(value).when == When.LOOP for value in op.outputs):
+            tests = [test for test in tests if not isinstance(self.of(test).placement, Partial)]
         if when == When.BEFORE:
             self.values.update((value, self.of(value)._replace(placement=None)) for value in op.outputs)
         # A scan can be taken apart. The others run in one piece, which every microbatch must go through alike.
@@ -186,6 +189,14 @@ class Timings:
         self.values.update(dict.fromkeys(targets, timing))
         return changed
 
+    def _is_total(self, cause: Op) -> bool:
+        """Whether it takes every example into each result, and does not only move rows about."""
+        if cause.regions:
+            return False
+        rule = self._graph.of_op[cause][0].rule
+        adds_up = any(isinstance(self.of(value).placement, Partial) for value in cause.outputs)
+        return not rule.selects and (adds_up or cause.name in ("dot_general", "argmax", "argmin"))
+
     def check(self, block: Block) -> None:
         """Refuses a step in which a matmul on the batch would run outside the loop."""
         for op in block.walk():
@@ -197,12 +208,7 @@ class Timings:
             if (is_late or on_batch) and (obstacle := self._obstacle(cause)):
                 raise ShardingError(f"{cause} cannot run a microbatch at a time: {obstacle}.")
             if is_late:
-                needed = "" if cause is op else f", and {op} needs its result for each of them"
-                raise ShardingError(
-                    f"{cause} combines the examples of the batch{needed}, so microbatches would give another answer. "
-                    f"If each microbatch may stand alone, as batch norm usually does, wrap the loss in "
-                    f"mp.per_microbatch(loss_fn, {self._slices}); otherwise remove the pipeline."
-                )
+                raise coupled(cause, op, self._is_total(cause), self._slices)
             if on_batch:
                 raise ShardingError(
                     f"{op} works on the batch, but the ops before it leave none of its dimensions, "

@@ -1,0 +1,56 @@
+"""`vmap` for a graph, whatever its ops. One that JAX cannot batch becomes a *mapped op*, which loops over the rows."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from meshpar.graph.evaluate import apply, evaluate
+from meshpar.graph.ir import ANNOTATION, MAPPED, Block, Op
+
+mapped_p, _row_p = Primitive(MAPPED), Primitive("one_row")
+mapped_p.multiple_results = _row_p.multiple_results = True
+
+
+def batchable(block: Block) -> Callable[..., list[Any]]:
+    """`block` as a function that keeps its annotations, and that one `vmap` can always take."""
+    return lambda *args: evaluate(block, args, _apply_batchably)
+
+
+def _apply_batchably(op: Op, operands: list[Any]) -> Sequence[Any]:
+    try:
+        return op.bind(*operands) if op.name == ANNOTATION else apply(op, operands)
+    except NotImplementedError:
+        return _row_p.bind(*operands, op=op)
+
+
+def by_row(fn: Callable[..., Sequence[Any]], operands: Sequence[Any], has_rows: Sequence[bool]) -> list[Any]:
+    def one(rows: list[Any]) -> list[Any]:
+        return list(fn(*(x if row is None else row for x, row in zip(operands, rows))))
+
+    return lax.map(one, [x if own else None for x, own in zip(operands, has_rows)])
+
+
+def _over_rows(operands: Sequence[Any], dims: Sequence[int | None], *, op: Op) -> tuple[list[Any], list[int]]:
+    leading = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims)]
+    return mapped_p.bind(*leading, op=op, has_rows=tuple(dim is not None for dim in dims)), [0] * len(op.outputs)
+
+
+def _types(*operands: Any, op: Op, has_rows: Sequence[bool] = ()) -> list[Any]:
+    rows = [x.shape[0] for x, own in zip(operands, has_rows) if own][:1]
+    return [jax.core.ShapedArray((*rows, *value.shape), value.dtype) for value in op.outputs]
+
+
+def _run(*operands: Any, op: Op, has_rows: Sequence[bool]) -> list[Any]:
+    return by_row(op.bind, operands, has_rows)
+
+
+_row_p.def_abstract_eval(_types)
+batching.primitive_batchers[_row_p] = _over_rows
+mapped_p.def_abstract_eval(_types)
+mapped_p.def_impl(_run)
+mlir.register_lowering(mapped_p, mlir.lower_fun(_run))
