@@ -82,7 +82,9 @@ class _Rows:
         self._in_stages = set(maps if grid.mpmd and holds_model else ())
 
     def lead(self, value: Value) -> bool:
-        """Whether the rows are its leading dimension."""
+        """Whether the rows are its leading dimension. A reshape keeps their order, even where it cuts through them."""
+        if (op := value.producer) and op.name == "reshape" and not op.params["dimensions"] and self.lead(op.inputs[0]):
+            return bool(value.shape)
         return bool(value.shape) and value.constant is None and any(m.outer == 1 for m in self._marks.at(value, 0))
 
     def _stacks(self, scan: Op) -> list[Value]:
