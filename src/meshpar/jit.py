@@ -23,7 +23,7 @@ from meshpar.pipeline.config import Pipeline
 from meshpar.planned import Config, Planned, collector_paused, plan
 from meshpar.report.plan import Plan
 from meshpar.report.summary import Summary
-from meshpar.runtime.executable import argument_shardings, jitted, step_function
+from meshpar.runtime.executable import argument_shardings, jitted, own_options, step_function
 from meshpar.runtime.moving import jax_mesh_around, no_mesh_around, placed, usable_under
 from meshpar.runtime.processes import check_same_plan
 from meshpar.runtime.shortcut import Shortcut
@@ -109,7 +109,12 @@ class _Entry:
 
     @functools.cached_property
     def jitted(self) -> Any:
-        return jitted(self.planned, self._compiler_options)
+        return jitted(self.planned, {**own_options(self.planned), **(self._compiler_options or {})})
+
+    @functools.cached_property
+    def nested(self) -> Any:
+        """JAX takes compiler options only at the outermost `jit`."""
+        return jitted(self.planned, self._compiler_options) if own_options(self.planned) else self.jitted
 
     @functools.cached_property
     def unplaced(self) -> Any:
@@ -121,7 +126,7 @@ class _Entry:
 
     def run(self, call: Call) -> Any:
         # Inside a trace, JAX cannot take a `jax.Ref` into a `jit` that has shardings.
-        step = self.unplaced if call.references and compat.is_tracing() else self.jitted
+        step = (self.unplaced if call.references else self.nested) if compat.is_tracing() else self.jitted
         with no_mesh_around() as around:
             result = step(*call.structure.unflatten(placed(call.leaves, self.shardings, call.donated)))
         result, traced, objects = usable_under(around, result), self.planned.traced, call.objects
@@ -173,7 +178,8 @@ class Step:
         if not is_traced:  # One process alone may trace, as for jax.eval_shape.
             check_same_plan(entry.planned)
         if entry.is_plain and not is_traced and (self._mesh or default_mesh()) and jax_mesh_around() is None:
-            self._cache.latest = (context, Shortcut(call, entry.shardings), entry.jitted)
+            shortcut = Shortcut(call, entry.shardings, entry.nested is not entry.jitted)
+            self._cache.latest = (context, shortcut, entry.jitted)
         return entry.run(call)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from meshpar.graph.ir import Op, Value
 from meshpar.graph.ports import Port
@@ -52,12 +53,33 @@ class Reshard:
         return [self.target]
 
 
+class Moment(enum.Enum):
+    BEFORE = enum.auto()
+    AFTER_FORWARD = enum.auto()
+    """In each tick, beside the backward pass."""
+    AFTER_TICK = enum.auto()
+    AFTER = enum.auto()
+
+
+class Carried(NamedTuple):
+    """A transfer of an MPMD op's own."""
+
+    transfer: Transfer
+    port: Port
+    """It serves this port, among others."""
+    when: Moment
+
+
 class Footprint(Protocol):
     """What an MPMD op sends and holds beside the work of its regions. The op's `params["footprint"]` makes one."""
 
     ranks: list[int]
     """Each region runs at one coordinate along the MPMD axes."""
     nbytes: int
+    branches: int
+    """Every rank passes this many `cond`s in a tick."""
+    copied: list[int]
+    """Each region first copies this many bytes of weights out of larger buffers."""
     lanes: int
     """Each run of a region is for this many microbatches, side by side."""
     added_by_row: frozenset[Buffer]
@@ -66,7 +88,7 @@ class Footprint(Protocol):
     def ticks(self) -> Iterator[list[tuple[str, int]]]:
         """For each tick, the name and the region of all that runs in it."""
 
-    def transfers(self) -> Iterator[tuple[Transfer, Port]]: ...
+    def transfers(self) -> Iterator[Carried]: ...
 
 
 @dataclass(eq=False, slots=True)

@@ -16,7 +16,7 @@ from meshpar.layout.grid import Axes, Grid, Shape
 from meshpar.layout.layout import Layout, shard_count
 from meshpar.layout.levels import in_two_levels
 from meshpar.layout.route import Hop, renumbered, route
-from meshpar.layout.traffic import ALL_GATHER, ALL_TO_ALL, Transfer
+from meshpar.layout.traffic import ALL_GATHER, ALL_TO_ALL, PERMUTE, Transfer
 from meshpar.rules import Local, Rules
 
 LAUNCH = 1024.0
@@ -29,6 +29,8 @@ FUSED_SHARE = 0.25
 """Most light ops share a kernel, so each is charged this share of the traffic that it would have alone."""
 VIEW_SHARE = 0.01
 """A view or a port moves nothing. This share of its bytes only breaks ties in favour of smaller shards."""
+LEAST_SHARED_SEND = 1 << 20
+"""Sharing a send leaves the bytes as they are, but takes most off the link between stages, which is the slower one."""
 WHILE_TURNS = 10
 """An estimate counts one turn of a `while`. A price is this many times that, so that work stays outside the loop."""
 
@@ -59,6 +61,10 @@ class Prices:
     def of_delivery(self, sent: float) -> float:
         """Values that cross into an MPMD op share their all-to-alls, so none pays for a launch."""
         return sent
+
+    def sharers(self, axes: Axes, nbytes: int) -> Axes:
+        """Of the axes whose devices have the same bytes for the next stage, those along which each sends a share."""
+        return axes if nbytes >= LEAST_SHARED_SEND else ()
 
     def of_reshard(self, value: Value, source: Layout, target: Layout, may_permute: bool) -> float:
         sent, launches, _ = route(*renumbered(source, target, value.shape), self.grid.sizes, may_permute)
@@ -105,6 +111,14 @@ class TimePrices(Prices):
 
     def of_delivery(self, sent: float) -> float:
         return sent and sent * self.network.tariff(ALL_TO_ALL, self.grid.mpmd).per_byte
+
+    def sharers(self, axes: Axes, nbytes: int) -> Axes:
+        def seconds(sharers: Axes) -> float:
+            share = nbytes / self.grid.size(sharers)
+            gather = self.network.seconds(ALL_GATHER, sharers, nbytes - share)
+            return gather + self.network.seconds(PERMUTE, self.grid.mpmd, share)
+
+        return min((), tuple(axis for axis in axes if axis in self.network.inner), key=seconds)
 
     def of_reshard(self, value: Value, source: Layout, target: Layout, may_permute: bool) -> float:
         choices, size = self._ways(*renumbered(source, target, value.shape), may_permute), value.nbytes

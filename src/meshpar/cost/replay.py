@@ -22,8 +22,8 @@ from meshpar.graph.ports import ports, turns
 from meshpar.hardware.hardware import Hardware, chip_of
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import Partial
-from meshpar.layout.traffic import PERMUTE, Transfer
-from meshpar.program import Buffer, Footprint, Instruction, Program, Reshard, Run
+from meshpar.layout.traffic import Transfer
+from meshpar.program import Buffer, Footprint, Instruction, Moment, Program, Reshard, Run
 
 COMPUTE, COMMUNICATION, BUBBLE = "compute", "communication", "bubble"
 
@@ -85,7 +85,7 @@ class Task:
 class Replayer:
     def __init__(self, hardware: Hardware, grid: Grid) -> None:
         self.network, self._roofline, self._grid = Network(hardware, grid), Roofline(hardware), grid
-        self._overlap = chip_of(hardware).efficiency.overlap
+        self._overlap, self._host_wait = chip_of(hardware).efficiency.overlap, chip_of(hardware).family.host_wait
         self.kernel_seconds: dict[Instruction, float] = {}
         """Each time that an instruction runs. Fused ops are charged to the one that stores their result."""
         self._added_by_row: frozenset[Buffer] = frozenset()
@@ -165,35 +165,42 @@ class Replayer:
 
     def _pipeline(self, run: Run, footprint: Footprint) -> Timeline:
         self._added_by_row = footprint.added_by_row
-        sections = [self._section(run, region, footprint.lanes) for region in run.regions]
-        whole, ranks = Timeline(), self._grid.size(self._grid.mpmd)
-        sends = [self._sending(run, transfer, 1) for transfer, _ in run.transfers if transfer.kind == PERMUTE]
-        deliveries = [(self._sending(run, t, 1), port.enters) for t, port in footprint.transfers() if t.kind != PERMUTE]
-        for event in (event for event, enters in deliveries if enters):
+        sections = [self._section(run, own, footprint.lanes, size) for own, size in zip(run.regions, footprint.copied)]
+        whole, ranks, sends = Timeline(), self._grid.size(self._grid.mpmd), {when: list[Event]() for when in Moment}
+        for transfer, _, when in footprint.transfers():
+            sends[when].append(self._sending(run, transfer, 1))
+        waits = [Event(COMPUTE, "branches", run, footprint.branches * self._host_wait)]
+        for event in sends[Moment.BEFORE]:
             whole.append(event)
         for tick in footprint.ticks():
-            busy = [0.0] * ranks
+            busy, sent = [0.0] * ranks, 0.0
             for name, region in tick:
                 rank, section = footprint.ranks[region], sections[region]
                 event = Event(COMPUTE, name, run, section.seconds, section, rank=rank)
                 whole.events.append((whole.seconds + busy[rank], event))
                 whole.count(event, 1 / ranks)
                 busy[rank] += section.seconds
-            whole.seconds += max(busy)
-            whole.bubble += max(busy) - sum(busy) / ranks
-            for event in sends:
+                sent = max(sent, busy[rank] * name.startswith("F"))
+            end = max(busy)
+            whole.bubble += end - sum(busy) / ranks
+            for event in sends[Moment.AFTER_FORWARD]:
+                whole.events.append((whole.seconds + sent, event))
+                whole.count(event)
+                sent, end = sent + event.seconds, end + (1 - self._overlap) * event.seconds
+            whole.seconds += max(end, sent)
+            for event in (event for event in waits + sends[Moment.AFTER_TICK] if event.seconds):
                 whole.append(event)
-        for event in (event for event, enters in deliveries if not enters):
+        for event in sends[Moment.AFTER]:
             whole.append(event)
         return whole
 
-    def _section(self, run: Run, region: Program, lanes: int) -> Timeline:
+    def _section(self, run: Run, region: Program, lanes: int, copied: int) -> Timeline:
         """Each result is then added to a float32 accumulator, or copied to where it waits."""
         section, touched = self.timeline(region, lanes), 0.0
         for buffer in (buffer for buffer in region.results if buffer not in self._added_by_row):
             passes = 1 + 2 * _widening(buffer) if isinstance(buffer.layout[-1], Partial) else 2
             touched += passes * local_bytes(buffer, self._grid.sizes)
-        section.append(Event(COMPUTE, "accumulate", run, lanes * touched * self._roofline.per_byte))
+        section.append(Event(COMPUTE, "accumulate", run, (lanes * touched + 2 * copied) * self._roofline.per_byte))
         return section
 
     def _scheduled(self, tasks: Sequence[Task]) -> Timeline:

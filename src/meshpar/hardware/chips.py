@@ -30,6 +30,8 @@ class Family(NamedTuple):
     network_latency: float
     speeds: Mapping[str, float]
     """Matmuls in these types run at this multiple of bf16's speed. "highest" is float32 at full precision."""
+    host_wait: float = 0.0
+    """At a `cond` the device idles for these seconds, while the host reads the test and starts the branch."""
 
 
 class Chip(NamedTuple):
@@ -47,7 +49,7 @@ class Chip(NamedTuple):
     """A slice of fewer chips has no wraparound links, and so half the bandwidth."""
 
 
-_AMPERE = Family(5e-6, 30e-6, 100e-6, {"8-bit int": 2, "32-bit": 1 / 2, "highest": 1 / 16, "64-bit": 1 / 16})
+_AMPERE = Family(5e-6, 30e-6, 100e-6, {"8-bit int": 2, "32-bit": 1 / 2, "highest": 1 / 16, "64-bit": 1 / 16}, 20e-6)
 _HOPPER = _AMPERE._replace(speeds={**_AMPERE.speeds, "8-bit": 2})
 _TPU = Family(1e-6, 10e-6, 100e-6, {"highest": 1 / 6, "64-bit": 1 / 50})
 _TPU_V5 = _TPU._replace(speeds={**_TPU.speeds, "8-bit int": 2})

@@ -7,7 +7,7 @@ from typing import Any
 from jax import lax
 
 from meshpar.graph.evaluate import at_site, constant, run_control
-from meshpar.graph.ir import PIPELINE
+from meshpar.graph.ir import PIPELINE, SCAN
 from meshpar.layout.layout import Partial
 from meshpar.layout.route import DEFER
 from meshpar.lower.xla_hints import held_back, multiply_untransposed, needs_barriers, row_major
@@ -23,7 +23,7 @@ from meshpar.spmd.reshard import take_hop
 def run_program(
     program: Program, args: Sequence[Any], device: Device, totals: Mapping[Buffer, Total] | None = None
 ) -> list[Any]:
-    """A stack that has one of the `totals` is added to it, and the sum stands in the stack's place."""
+    """A pipeline's section has `totals`. A stack that has one is added to it, and the sum stands in its place."""
     env: dict[Buffer, Any] = dict(zip(program.params, args, strict=True))
     runs = [instr for instr in program.instructions if isinstance(instr, Run)] if device.platform == "cpu" else []
     updated = {run.operands[0] for run in runs if needs_barriers(run.op)}
@@ -40,7 +40,7 @@ def run_program(
         else:
             with at_site(instr.site):
                 operands = list(map(read, instr.operands))
-                if totals and not totals.keys().isdisjoint(instr.results):
+                if totals is not None and instr.op.name == SCAN and instr.op.params["length"]:
                     body = functools.partial(run_program, instr.regions[0], device=device)
                     results: Sequence[Any] = scan_into(instr, operands, body, totals)
                 else:

@@ -116,10 +116,10 @@ class _Builder:
             builder = _Builder(solution, self._regathered, self._needed_by)
             run.regions.append(builder.build(block, [readers[End(r, i)] for i in range(len(block.results))]))
         if is_mpmd(op):
-            run.footprint = footprint = op.params["footprint"](run, solution.costs.grid)
+            run.footprint = footprint = op.params["footprint"](run, solution.costs.prices)
             run.transfers = [
                 (transfer, solution.user(nodes[port]) if port.enters else solution.maker(nodes[port].reads[0]))
-                for transfer, port in footprint.transfers()
+                for transfer, port, _ in footprint.transfers()
             ]
         return run
 

@@ -5,7 +5,7 @@ from collections import Counter
 from meshpar.cost.estimate import Estimate
 from meshpar.cost.fusion import local_bytes
 from meshpar.cost.memory import Holdings
-from meshpar.pipeline.loop.slots import Slots
+from meshpar.pipeline.loop.footprint import LoopFootprint
 from meshpar.program import Run
 from meshpar.report.kinds import ACTIVATIONS, COPIES, GRADIENTS, KINDS, Kinds
 
@@ -24,10 +24,11 @@ def memory_by_kind(estimate: Estimate, kinds: Kinds) -> dict[str, int]:
 
 def _made_at_peak(held: Holdings, kinds: Kinds) -> Counter[str]:
     found, live, instr = Counter[str](), held.at_peak, held.fullest
-    if isinstance(instr, Run) and isinstance(slots := instr.footprint, Slots):
-        found[COPIES] += sum(slot.nbytes for slot in slots.of("weights"))
-        found[ACTIVATIONS] += sum(slot.nbytes for slot in slots.of("sends") + slots.of("stashes"))
-        for slot, value in {slot: slots.source(end).value for end, slot in slots.accumulators.items()}.items():
+    if isinstance(instr, Run) and isinstance(loop := instr.footprint, LoopFootprint):
+        found[COPIES] += loop.weight_bytes
+        found[ACTIVATIONS] += sum(slot.nbytes for slot in loop.slots.of("sends") + loop.slots.of("stashes"))
+        for slot in (bin_.largest for bin_ in loop.of("accumulators")):
+            value = loop.slots.source(slot.port.reads[0]).value
             found[GRADIENTS if kinds.of(value) == GRADIENTS else ACTIVATIONS] += slot.nbytes
         live = {buffer: size for buffer, size in live.items() if buffer not in instr.results}  # They are in the slots.
     for buffer, size in live.items():

@@ -18,12 +18,12 @@ _IS_DELETED = operator.methodcaller("is_deleted")
 class Shortcut:
     """The arguments must all be positional trees of arrays. Those that lay elsewhere, such as a batch, are moved."""
 
-    def __init__(self, call: Call, shardings: Sequence[jax.NamedSharding]) -> None:
+    def __init__(self, call: Call, shardings: Sequence[jax.NamedSharding], has_own_options: bool) -> None:
         self._structure = call.structure
         self._placed = list(map(is_placed, call.leaves, shardings))
         self._forms = list(map(_FORM, itertools.compress(call.leaves, self._placed)))
         self._is_array = [not is_reference(leaf) for leaf in itertools.compress(call.leaves, self._placed)]
-        self._has_references = bool(call.references)
+        self._must_be_outermost = bool(call.references) or has_own_options
         self._moving = [i for i, placed in enumerate(self._placed) if not placed]
         self._targets = [shardings[i] for i in self._moving]
         self._looks = [_look(call.leaves[i]) for i in self._moving]
@@ -36,7 +36,7 @@ class Shortcut:
 
     def prepare(self, args: tuple[Any, ...]) -> Sequence[Any] | None:
         """`args` on the mesh; None if they need the long way."""
-        if not self._usable or (self._has_references and compat.is_tracing()):
+        if not self._usable or (self._must_be_outermost and compat.is_tracing()):
             return None
         leaves, structure = jax.tree.flatten(args)
         if structure != self._structure or not self._fits(leaves):

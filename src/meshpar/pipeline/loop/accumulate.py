@@ -48,13 +48,17 @@ def unread_stacks(section: Program) -> Iterator[Buffer]:
 
 
 def scan_into(scan: Run, operands: Sequence[Any], body: Region, totals: Mapping[Buffer, Total]) -> list[Any]:
-    """Runs the scan. In place of each stack that has a total, it gives the new total."""
+    """Runs the scan. In place of each stack that has a total, it gives the new total.
+
+    Totals and stacked operands may have more rows than the scan has turns.
+    """
     params = scan.op.params
     consts, carry = params["consts"], params["carry"]
     into = {i: totals[stack] for i, stack in enumerate(scan.results) if stack in totals}
 
-    def turn(state: tuple[list[Any], dict[int, Array]], row: tuple[Array, list[Any]]) -> tuple[Any, dict[int, Any]]:
-        (carried, sums), (at, inputs) = state, row
+    def turn(state: tuple[list[Any], dict[int, Array]], at: Array) -> tuple[Any, dict[int, Any]]:
+        carried, sums = state
+        inputs = (lax.dynamic_index_in_dim(stack, at, keepdims=False) for stack in operands[consts + carry :])
         results = body([*operands[:consts], *carried, *inputs])
         rows = dict(enumerate(results[carry:], carry))
         for i, total in into.items():
@@ -63,6 +67,6 @@ def scan_into(scan: Run, operands: Sequence[Any], body: Region, totals: Mapping[
         return (results[:carry], sums), rows
 
     start = list(operands[consts : consts + carry]), {i: total.so_far for i, total in into.items()}
-    inputs = jnp.arange(params["length"], dtype=jnp.uint32), list(operands[consts + carry :])
-    (carried, sums), stacks = lax.scan(turn, start, inputs, reverse=params["reverse"], unroll=params["unroll"])
+    rows = jnp.arange(params["length"], dtype=jnp.uint32)
+    (carried, sums), stacks = lax.scan(turn, start, rows, reverse=params["reverse"], unroll=params["unroll"])
     return carried + [(sums | stacks)[i] for i in range(carry, len(scan.results))]

@@ -15,7 +15,8 @@ from meshpar.graph.ir import PIPELINE, Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, End, Port
 from meshpar.graph.site import NOWHERE
 from meshpar.pipeline.loop.crossing import LOOP_EDGE
-from meshpar.pipeline.loop.slots import Loop, Slots
+from meshpar.pipeline.loop.footprint import LoopFootprint
+from meshpar.pipeline.loop.slots import Loop
 from meshpar.pipeline.partition.phases import Phases, unnamed
 from meshpar.pipeline.partition.stacks import Stacks
 from meshpar.pipeline.partition.stages import Section
@@ -79,7 +80,12 @@ class Assembly:
         ports = [link.port() for link in links]
         numbers = {port: link.chunk_number for port, link in zip(ports, links) if link.chunks}
         loop = Loop(self._schedule, overlap, tuple(self._regions), numbers)
-        params = {"loop": loop, "ports": ports, "length": self._schedule.microbatches * overlap, "footprint": Slots}
+        params = {
+            "loop": loop,
+            "ports": ports,
+            "length": self._schedule.microbatches * overlap,
+            "footprint": LoopFootprint,
+        }
         regions = [region.block for region in self._regions.values()]
         for block in regions:
             prune(block)  # What the backward pass redoes, the forward pass may not need.

@@ -6,18 +6,17 @@ All ranks run one program, so they have the same buffers. Stages on different ra
 
 import bisect
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshpar.cost.prices import Prices
 from meshpar.graph.ports import OUTSIDE, End, Port
-from meshpar.layout.grid import Grid, Shape
+from meshpar.layout.grid import Axes, Shape
 from meshpar.layout.layout import Partial, local_shape
-from meshpar.layout.traffic import ALL_TO_ALL, PERMUTE, Transfer, sent_per_byte
 from meshpar.pipeline.loop.accumulate import unread_stacks
 from meshpar.pipeline.loop.crossing import is_spread
 from meshpar.pipeline.partition.stages import Section
@@ -51,8 +50,12 @@ class Slot:
         return next(iter(self.users.values()))
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return self.depth * math.prod(self.shape) * self.dtype.itemsize
+        return self.depth * self.size * self.dtype.itemsize
 
 
 class Pool:
@@ -75,17 +78,20 @@ def accumulator_type(dtype: Any) -> Any:
 
 
 class Slots:
-    def __init__(self, run: Run, grid: Grid) -> None:
-        self.run, self.grid = run, grid
+    def __init__(self, run: Run, prices: Prices) -> None:
+        self.run, self.grid, self._prices = run, prices.grid, prices
         self.loop: Loop = run.op.params["loop"]
         self.ranks = [section.stage % self.loop.schedule.ranks for section in self.loop.sections]
-        self.lanes = self.loop.overlap
         self.ports: list[Port] = run.op.params["ports"]
+        self.into = {end: port for port in self.ports for end in port.writes}
+        self._out_of = {end: port for port in self.ports for end in port.reads}
         self.weights: dict[Port, Slot] = {}
         """A weight that enters spread over the ranks reaches its stage in the all-to-all of one of these."""
         self.sends: dict[Port, Slot] = {}
         self.pairs: dict[Slot, dict[int, int]] = {}
         """Each send buffer goes from these senders to their receivers."""
+        self.sharers: dict[Slot, Axes] = {}
+        """The devices along these axes have the same send buffer. Each sends a share, and the receivers gather them."""
         self.stashes: dict[Port, Slot] = {}
         """For what waits on its rank: activations, and what arrives earlier than it is needed."""
         self.accumulators: dict[End, Slot] = {}
@@ -94,23 +100,35 @@ class Slots:
         for t, tick in enumerate(self.loop.schedule.ticks):
             for action in (action for actions in tick for action in actions):
                 self._ticks.setdefault((action.kind, action.stage), []).append(t)
+        # Inside a user's `shard_map`, devices differ along axes that no layout tells of.
+        self._may_share = not any(instr.site.manual for region in run.regions for instr in region.walk())
+        waits = {}
         for port in self.ports:
             if port.enters:
                 self._enter(port)
             elif port.writes[0].region == OUTSIDE:
                 self._leave(port)
             else:
-                self._link(port)
+                waits[port] = self._link(port)
+        # If one stage must stash what arrives in a buffer, all do, so that like stages stay alike.
+        stashed = {self.sends[port] for port, (_, is_due) in waits.items() if port in self.sends and not is_due}
+        for port, (depth, _) in waits.items():
+            if port not in self.sends or self.sends[port] in stashed:
+                buffer, rank = self.source(port.reads[0]), self.ranks[port.writes[0].region]
+                shape, claim = (self.loop.overlap, *self._shape(buffer)), self._pools["stashes"].claim
+                self.stashes[port] = claim(shape, buffer.value.dtype, None, rank, port, depth)
         totals = {buffer for buffer in map(self.source, self.accumulators) if isinstance(buffer.layout[-1], Partial)}
         self.added_by_row = frozenset(stack for own in run.regions for stack in unread_stacks(own) if stack in totals)
-        self.nbytes = sum(slot.nbytes for pool in self._pools for slot in self.of(pool))
-        """What a device holds throughout the loop."""
 
     def source(self, end: End) -> Buffer:
         return (self.run.operands if end.region == OUTSIDE else self.run.regions[end.region].results)[end.position]
 
     def target(self, end: End) -> Buffer:
         return (self.run.results if end.region == OUTSIDE else self.run.regions[end.region].params)[end.position]
+
+    def written(self, result: End) -> Slot:
+        port = self._out_of[result]
+        return self.accumulators.get(result) or self.sends.get(port) or self.stashes[port]
 
     def _shape(self, buffer: Buffer) -> Shape:
         return local_shape(buffer.value.shape, buffer.layout, self.grid.sizes)
@@ -133,56 +151,33 @@ class Slots:
             claim = self._pools["accumulators"].claim
             self.accumulators[end] = claim(self._shape(inside), dtype, kind, self.ranks[end.region], port, depth)
 
-    def _link(self, port: Port) -> None:
-        (end,), sections = port.reads, self.loop.sections
-        buffer, sender, receiver = self.source(end), sections[end.region], sections[port.writes[0].region]
-        shape, dtype = (self.loop.overlap, *self._shape(buffer)), buffer.value.dtype
-        rank = self.ranks[port.writes[0].region]
+    def _link(self, port: Port) -> tuple[int, bool]:
+        """How many microbatches wait at the port at most, and whether each is read as soon as it is there."""
+        sections = self.loop.sections
+        sender, receiver = sections[port.reads[0].region], sections[port.writes[0].region]
         written = self._ticks[sender]
         read = [max(ticks) for ticks in zip(*(self._ticks[sections[to.region]] for to in port.writes))]
         if sender.stage != receiver.stage:
-            # A rank runs one forward and one backward a tick, so its virtual stages can share a send buffer.
-            taken = [self.sends[other] for other in self.sends if other.reads[0].region == end.region]
-            alike = (s for s, pairs in self.pairs.items() if (s.shape, s.dtype) == (shape, dtype) and s not in taken)
-            forward = receiver.stage > sender.stage
-            slot = next((s for s in alike if self._is_forward(s) == forward), Slot(shape, dtype, 1, {rank: port}))
-            self.sends[port] = slot
-            self.pairs.setdefault(slot, {})[self.ranks[end.region]] = rank
+            self._send(port, receiver.stage > sender.stage)
             written = [tick + 1 for tick in written]
-            if written == read:
-                return
-        depth = max(m + 1 - bisect.bisect_left(read, tick) for m, tick in enumerate(written))
-        self.stashes[port] = self._pools["stashes"].claim(shape, dtype, None, rank, port, depth)
+        return max(m + 1 - bisect.bisect_left(read, tick) for m, tick in enumerate(written)), written == read
 
-    def _is_forward(self, send_buffer: Slot) -> bool:
+    def _send(self, port: Port, forward: bool) -> None:
+        """A rank runs one forward and one backward a tick, so its virtual stages can share a send buffer."""
+        (end,), grid, rank = port.reads, self.grid, self.ranks[port.writes[0].region]
+        buffer = self.source(end)
+        new = Slot((self.loop.overlap, *self._shape(buffer)), buffer.value.dtype, 1, {rank: port})
+        same = [axis for axis in grid.devices if axis not in grid.mpmd and not buffer.layout[axis] and self._may_share]
+        sharers = self._prices.sharers(tuple(same), new.nbytes)
+        sharers = () if new.size % grid.size(sharers) else sharers
+        taken = [self.sends[other] for other in self.sends if other.reads[0].region == end.region]
+        alike = (s for s in self.pairs if (s.shape, s.dtype, self.sharers[s]) == (new.shape, new.dtype, sharers))
+        self.sends[port] = slot = next((s for s in alike if s not in taken and self.is_forward(s) == forward), new)
+        self.sharers[slot] = sharers
+        self.pairs.setdefault(slot, {})[self.ranks[end.region]] = rank
+
+    def is_forward(self, send_buffer: Slot) -> bool:
         return self.loop.sections[send_buffer.port.reads[0].region].kind == "F"
 
     def of(self, pool: str) -> list[Slot]:
         return list(self.pairs) if pool == "sends" else self._pools[pool].slots
-
-    def ticks(self) -> Iterator[list[tuple[str, int]]]:
-        regions = {tuple(section): region for region, section in enumerate(self.loop.sections)}
-        for tick in self.loop.schedule.ticks:
-            yield [(str(action), regions[action[:2]]) for own in tick for action in own if action[:2] in regions]
-
-    def transfers(self) -> Iterator[tuple[Transfer, Port]]:
-        """Each transfer comes with one of the ports that it serves."""
-        axes, schedule = self.grid.mpmd, self.loop.schedule
-        rate = sent_per_byte(ALL_TO_ALL, schedule.ranks)
-        for slot in self.of("weights"):
-            yield Transfer(ALL_TO_ALL, axes, slot.shape, slot.nbytes * rate), slot.port
-        for slot in self.pairs:
-            yield Transfer(PERMUTE, axes, slot.shape[1:], slot.nbytes, len(schedule.ticks)), slot.port
-        for slot in self.of("accumulators"):
-            outside = self.target(slot.port.writes[0])
-            if is_spread(outside.layout, self.grid) and not slot.port.chunks:
-                sent = slot.nbytes * outside.value.dtype.itemsize // slot.dtype.itemsize * rate
-                yield Transfer(ALL_TO_ALL, axes, slot.shape, sent), slot.port
-
-
-def raw_type(dtype: Any) -> jax.ShapeDtypeStruct:
-    """How one element lies in a buffer. XLA's CPU back end is slow to update narrow floats in place."""
-    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct((), dtype))
-    is_narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits in (8, 16)
-    return jax.ShapeDtypeStruct((), np.dtype(f"uint{jnp.finfo(dtype).bits}") if is_narrow else dtype)
