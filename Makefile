@@ -52,6 +52,7 @@ bench: $(VENV)/.installed
 # One workload is an NNX model, and Flax 0.12.12 cannot import NNX under JAX 0.12.2.
 bench-h100: .venv-cuda12/.installed
 	benchmarks/offline $(<D)/bin/python -m benchmarks.traffic --target h100
+	benchmarks/offline $(<D)/bin/python -m benchmarks.ticks
 	benchmarks/offline $(<D)/bin/python -m benchmarks.real_size h100 $(ARGS)
 
 bench-tpu: .venv-tpu/.installed

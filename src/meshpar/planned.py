@@ -10,6 +10,7 @@ from typing import Any
 from meshpar.annotate.patterns import Leaf
 from meshpar.annotate.primitive import Annotation, Role
 from meshpar.annotate.trees import is_under
+from meshpar.cost.estimate import Estimate
 from meshpar.errors import ShardingError
 from meshpar.graph.copying import copy_block
 from meshpar.graph.ir import ANNOTATION, Block
@@ -22,7 +23,7 @@ from meshpar.passes.in_place import keep_rows_in_place
 from meshpar.passes.maps import share_out_maps
 from meshpar.passes.padding import pad
 from meshpar.passes.split_counts import resolve_split_counts
-from meshpar.pipeline.build import Pipelined, build_pipeline, pipeline_grid
+from meshpar.pipeline.build import Pipelined, pipeline_grid, pipelines
 from meshpar.pipeline.config import Pipeline
 from meshpar.pipeline.partition.batch import batch_params
 from meshpar.planner.complete import complete
@@ -98,12 +99,23 @@ def plan(traced: Traced, config: Config) -> Planned:
         share_out_maps(block, boundary, grid, rules)
     take_ffts_apart(block, boundary, grid, rules)
     keep_rows_in_place(block, boundary, grid, rules)
-    if pipelined := pipeline and build_pipeline(block, boundary, batch, pipeline, grid, rules):
-        block = pipelined.plain
-    else:
+    if not pipeline:
         pad(block, boundary, (), grid, rules)
-    completion = complete(pipelined.block if pipelined else block, boundary, grid, rules, config.hardware)
-    return Planned(traced, config, block, boundary, pipelined, completion)
+        return Planned(traced, config, block, boundary, None, complete(block, boundary, grid, rules, config.hardware))
+    tried = []
+    for pipelined in pipelines(block, boundary, batch, pipeline, config.hardware, grid, rules):
+        completion = complete(pipelined.block, boundary, grid, rules, config.hardware)
+        tried.append(Planned(traced, config, pipelined.plain, boundary, pipelined, completion))
+        if not pipelined.has_leaner or _shortfall(tried[-1]) <= 0:
+            break
+    return min(tried, key=_shortfall) if tried[1:] else tried[0]
+
+
+def _shortfall(planned: Planned) -> float:
+    completion = planned.completion
+    return Estimate(
+        completion.program, completion.grid, completion.reused(planned.boundary), planned.config.hardware
+    ).shortfall
 
 
 def _revise(block: Block, boundary: Boundary, revise: Callable[[Annotation], Annotation | None], line: Line) -> None:

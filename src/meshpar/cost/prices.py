@@ -1,4 +1,4 @@
-"""What planning minimises. The solver's prices are in bytes sent or in seconds, and the automatic cut's in FLOPs."""
+"""What planning minimises: seconds on the hardware, or with none, bytes sent."""
 
 import functools
 import math
@@ -170,9 +170,12 @@ def priced_turns(op: Op) -> int:
     return WHILE_TURNS if op.name == WHILE else turns(op)
 
 
-def of_work(op: Op, rules: Rules) -> float:
-    """The op's FLOPs over all devices; or, if it has no matmul, one for each element that it writes."""
+def of_work(op: Op, rules: Rules, roofline: Roofline | None) -> float:
+    """The op's seconds on one device. With no roofline, its FLOPs; or if it has none, the elements that it writes."""
     if op.regions:
-        inside = [sum(of_work(inner, rules) for inner in region.ops) for region in op.regions]
+        inside = [sum(of_work(inner, rules, roofline) for inner in region.ops) for region in op.regions]
         return total_work(op, inside) * (WHILE_TURNS if op.name == WHILE else 1)
-    return global_flops(op, rules) or op.site.shards * sum(math.prod(value.shape) for value in op.outputs)
+    if roofline is None:
+        return global_flops(op, rules) or op.site.shards * sum(math.prod(value.shape) for value in op.outputs)
+    sizes = ([op.site.shards * value.nbytes for value in values] for values in (op.inputs, op.outputs))
+    return 0.0 if is_trivial(op) else roofline.seconds(op, global_flops(op, rules), _unfused_bytes(op, *sizes), False)

@@ -1,24 +1,35 @@
 """Turns a step's graph into one with a microbatch loop: partitions it, schedules it, and assembles the loop."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from meshpar.annotate.patterns import Leaf
 from meshpar.annotate.spread import Spread
 from meshpar.annotate.trees import is_key
 from meshpar.cost.work import global_flops
 from meshpar.graph.dce import prune
-from meshpar.graph.ir import Block, Op
+from meshpar.graph.ir import Block, Op, Value
+from meshpar.hardware.hardware import Hardware
 from meshpar.layout.grid import Grid
 from meshpar.mesh.process_mesh import ProcessMesh
 from meshpar.pipeline.config import Pipeline
 from meshpar.pipeline.loop.assemble import Assembly
 from meshpar.pipeline.partition.attempts import timed
+from meshpar.pipeline.partition.autocut import Cutting
 from meshpar.pipeline.partition.cutting import Cutter
-from meshpar.pipeline.partition.phases import split_phases
+from meshpar.pipeline.partition.phases import Phases, split_phases
 from meshpar.pipeline.partition.split_backward import split_backward
 from meshpar.pipeline.partition.stacks import Stacks
-from meshpar.pipeline.partition.stages import Section, assign, check_shard_maps, free_ops, left_for_afterwards
+from meshpar.pipeline.partition.stages import (
+    Section,
+    assign,
+    check_shard_maps,
+    free_ops,
+    left_for_afterwards,
+    remade_ops,
+)
 from meshpar.pipeline.schedule.schedule import ForwardSchedule, Schedule
 from meshpar.planner.strategy_graph import Boundary
 from meshpar.rules import Rules
@@ -43,6 +54,8 @@ class Pipelined:
     block: Block
     schedule: Schedule
     stages: list[Stage]
+    has_leaner: bool
+    """Whether another cut would hold less."""
 
 
 def pipeline_grid(mesh: ProcessMesh, pipeline: Pipeline) -> Grid:
@@ -50,23 +63,44 @@ def pipeline_grid(mesh: ProcessMesh, pipeline: Pipeline) -> Grid:
     return Grid(mesh, (), pipeline.microbatches * pipeline.overlap, pipeline.axis if has_stages else None)
 
 
-def build_pipeline(
-    block: Block, boundary: Boundary, batch: Sequence[bool], pipeline: Pipeline, grid: Grid, rules: Rules
-) -> Pipelined:
-    """`batch` says which parameters belong to the batch. The others get a `Spread` over the stages."""
-    ranks, virtual = grid.size(grid.mpmd), pipeline.virtual_stages if grid.mpmd else 1
-    plain, block, timings = timed(block, boundary, batch, grid, rules)
-    phases = split_phases(block, timings, rules)
-    weights = {param: leaf for param, leaf, in_batch in zip(phases.params, boundary.leaves, batch) if not in_batch}
+def pipelines(
+    step: Block,
+    boundary: Boundary,
+    batch: Sequence[bool],
+    pipeline: Pipeline,
+    hardware: Hardware | None,
+    grid: Grid,
+    rules: Rules,
+) -> Iterator[Pipelined]:
+    """The step under its best cut into stages, and then under leaner ones.
 
-    labels, cuts = Cutter(phases, weights, grid, virtual).cut(block, rules)
+    `batch` says which parameters belong to the batch. The others get a `Spread` over the stages.
+    """
+    plain, block, timings = timed(step, boundary, batch, grid, rules)
+    for leaf, in_batch in zip(boundary.leaves, batch):
+        leaf.spreads = [*leaf.spreads, *[Spread(pipeline.axis)] * (bool(grid.mpmd) and not in_batch)]
+    for attempt in itertools.count():
+        phases = split_phases(block, timings, rules)
+        weights = {param: leaf for param, leaf, in_batch in zip(phases.params, boundary.leaves, batch) if not in_batch}
+        virtual = pipeline.virtual_stages if grid.mpmd else 1
+        cutting, *leaner = Cutter(phases, weights, grid, virtual).cuttings(block, hardware, rules)[attempt:]
+        yield Pipelined(plain, *_looped(phases, weights, cutting, pipeline, timings.grid, rules), bool(leaner))
+        if not leaner:
+            return
+
+
+def _looped(
+    phases: Phases, weights: dict[Value, Leaf], cutting: Cutting, pipeline: Pipeline, grid: Grid, rules: Rules
+) -> tuple[Block, Schedule, list[Stage]]:
+    ranks, virtual = grid.size(grid.mpmd), pipeline.virtual_stages if grid.mpmd else 1
     stacks = Stacks(rules, grid.sizes[-1])
-    phases = stacks.cut(phases, cuts)
+    phases = stacks.cut(phases, cutting.cuts)
     free = free_ops(phases)
     bound = [op for op in phases.loop if op not in free]
-    sections = assign(bound, labels | stacks.stages, ranks * virtual, rules)
+    sections = assign(bound, cutting.stages | stacks.stages, ranks * virtual, rules)
     late = left_for_afterwards(bound, sections)
-    phases, sections = phases.postponing(late), {op: sections[op] for op in bound if op not in late}
+    free |= remade_ops(phases, sections, weights)
+    phases, sections = phases.postponing(late), {op: sections[op] for op in bound if op not in late and op not in free}
 
     name = pipeline.schedule if grid.mpmd else "1f1b"
     kind = Schedule if any(section.kind == "B" for section in sections.values()) else ForwardSchedule
@@ -76,11 +110,9 @@ def build_pipeline(
 
     loop, after, results = Assembly(sections, free, stacks, schedule).build(phases, pipeline.overlap)
     prune(block := Block(phases.params, [*phases.before, loop, *after], results))
-    check_shard_maps(loop, timings.grid)
-    for leaf in weights.values() if grid.mpmd_axis else ():
-        leaf.spreads = [*leaf.spreads, Spread(pipeline.axis)]
+    check_shard_maps(loop, grid)
     cutter = Cutter(phases, weights, grid, virtual)
-    return Pipelined(plain, block, schedule, [_stage(i, sections, cutter, grid, rules) for i in range(ranks * virtual)])
+    return block, schedule, [_stage(i, sections, cutter, grid, rules) for i in range(ranks * virtual)]
 
 
 def _stage(index: int, sections: dict[Op, Section], cutter: Cutter, grid: Grid, rules: Rules) -> Stage:

@@ -115,8 +115,8 @@ def _find(
     """The argument's key, and the rest of the path."""
     names, rest = parameter_names(fn), ""
     if isinstance(which, str):
-        name = which.partition("/")[0]
-        which, rest = int(name) if name.isdigit() else name, which.removeprefix(name)
+        name, slash, inside = which.partition("/")
+        which, rest = int(name) if name.isdigit() else name, slash + inside
     passed: list[int | str] = [*range(count), *(name for name in names[count:] if name in kwargs)]
     if which in kwargs or which in names[:count]:
         return which if which in kwargs else names.index(str(which)), rest

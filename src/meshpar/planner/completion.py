@@ -7,8 +7,8 @@ from meshpar.layout.grid import Grid
 from meshpar.planner.builder import Regathered, build_program
 from meshpar.planner.candidates import Candidates
 from meshpar.planner.solution import Solution
-from meshpar.planner.strategy_graph import Node
-from meshpar.program import Program, Reshard
+from meshpar.planner.strategy_graph import Boundary, Node
+from meshpar.program import Buffer, Program, Reshard
 
 
 @dataclass
@@ -20,6 +20,10 @@ class Completion:
     regathered: Regathered
     needed_by: dict[Reshard, Node]
     """The first node that needs each reshard."""
+
+    def reused(self, boundary: Boundary) -> frozenset[Buffer]:
+        """The results that overwrite a donated argument."""
+        return frozenset(self.program.results[i] for i in boundary.reused)
 
 
 def written_out(block: Block, candidates: Candidates, solution: Solution, regathered: Regathered) -> Completion:

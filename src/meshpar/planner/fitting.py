@@ -185,8 +185,9 @@ class Fitting:
 
     def _written(self, solution: Solution, regathered: Regathered) -> Trial:
         completion = written_out(self.block, self.candidates, solution, regathered)
-        reused = frozenset(completion.program.results[result] for result in self.boundary.reused)
-        return Trial(completion, Estimate(completion.program, completion.grid, reused, self.hardware))
+        return Trial(
+            completion, Estimate(completion.program, completion.grid, completion.reused(self.boundary), self.hardware)
+        )
 
 
 def _near_least(trials: list[Trial], figure: Callable[[Estimate], float], slack: float) -> list[Trial]:

@@ -120,7 +120,7 @@ class Enumerator:
                 continue
             if rule.once:
                 writes = tuple((Partial.SUM,) * len(grid.devices) + layout[len(grid.devices) :] for layout in writes)
-            if node.port and not writes and node.in_time:  # Each microbatch goes by its own part of a loop's test.
+            if node.port and not writes and isinstance(node.in_time, Partial):  # A masked loop tests one microbatch.
                 reads = ((*reads[0][:-1], node.in_time),)
             strategy = Strategy(chosen, reads, writes)
             if node.port and node.crossing:

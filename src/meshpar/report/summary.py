@@ -30,8 +30,7 @@ class Summary(Estimate):
     """The estimate, and what is needed to explain it."""
 
     def __init__(self, planned: Planned) -> None:
-        program = planned.completion.program
-        reused = frozenset(program.results[result] for result in planned.boundary.reused)
+        program, reused = planned.completion.program, planned.completion.reused(planned.boundary)
         super().__init__(program, planned.completion.grid, reused, planned.config.hardware, planned.line)
         self.planned = planned
 

@@ -103,7 +103,7 @@ class Assembly:
             return renamed([value], region.names)[0]
         if op is not None and (op in self._free or self._is_better_redone(op, section)):
             copy = self._run(op, section)
-            return (copy if op.in_time and op in self._free else unnamed(copy)).outputs[0]
+            return (copy if op.in_time and op in self._free else unnamed(copy)).outputs[op.outputs.index(value)]
         if op is not None and op in self._sections:
             sender = self._sender(self._sections[op], section)
             key = (value, sender, sender.stage == section.stage)

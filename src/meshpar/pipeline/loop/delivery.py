@@ -112,7 +112,7 @@ def _packed(bin_: Bin, parts: Mapping[Slot, Array], like: Array, ways: int) -> A
     """An array `like` the bin or like one of its `ways` shards, with each part at its place."""
     if bin_.largest in parts:
         return parts[bin_.largest]
-    pieces, end = [], 0
+    pieces, end = list[Array](), 0
     for slot, part in parts.items():
         start = bin_.offsets[slot] // ways
         pieces, end = [*pieces, jnp.zeros(start - end, like.dtype), part.ravel()], start + part.size

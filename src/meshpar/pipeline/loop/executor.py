@@ -63,8 +63,8 @@ class _Executor:
         start |= {slot: _empty(slot, slot.depth) for slot in slots.of("stashes")}
         for bin_ in footprint.of("accumulators"):
             slot, how = bin_.largest, slots.source(bin_.largest.port.reads[0]).layout[-1]
-            is_total = isinstance(how, Partial)
-            start[bin_] = jnp.full(slot.shape, identity(how, slot.dtype)) if is_total else _empty(slot, slot.depth)
+            nothing = identity(how, slot.dtype) if isinstance(how, Partial) else None
+            start[bin_] = _empty(slot, slot.depth) if nothing is None else jnp.full(slot.shape, nothing)
 
         def tick(buffers: list[Array], turns: Array) -> tuple[list[Array], None]:
             after = self._tick(dict(zip(start, buffers)), turns)

@@ -116,8 +116,8 @@ class LoopFootprint:
 def _scanned_params(section: Program) -> set[Buffer]:
     others = set(section.results)
     for instr in section.instructions:
-        is_scan = isinstance(instr, Run) and instr.op.name == SCAN and instr.op.params["length"]
-        others.update(instr.operands[: instr.op.params["consts"] + instr.op.params["carry"] if is_scan else None])
+        scan = instr.op.params if isinstance(instr, Run) and instr.op.name == SCAN else {}
+        others.update(instr.operands[: scan["consts"] + scan["carry"] if scan.get("length") else None])
     return set(section.params) - others
 
 

@@ -1,4 +1,4 @@
-"""Finds where the forward pass is cut into stages: where the user said, in one way or another, or else evenly."""
+"""Finds where the forward pass is cut into stages: where the user said, in one way or another, or else by price."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,16 +6,22 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from meshpar.annotate.patterns import Leaf
+from meshpar.cost.prices import of_work
+from meshpar.cost.roofline import Roofline
 from meshpar.errors import ShardingError, refusal
 from meshpar.graph.effort import is_trivial
 from meshpar.graph.ir import SCAN, Block, Op, Value
 from meshpar.graph.reachable import reachable
+from meshpar.hardware.hardware import Hardware
 from meshpar.layout.grid import Grid
+from meshpar.layout.layout import Split
 from meshpar.pipeline.partition import autocut
+from meshpar.pipeline.partition.autocut import Cutting, Share
+from meshpar.pipeline.partition.cut_prices import CutPrices
 from meshpar.pipeline.partition.labels import Labels
 from meshpar.pipeline.partition.phases import Phases
 from meshpar.pipeline.partition.stacks import Cut, rows_of
-from meshpar.pipeline.partition.stages import backward_sweep
+from meshpar.pipeline.partition.stages import accumulates, assign, backward_sweep, free_ops
 from meshpar.planner.constraints import constraint_of
 from meshpar.rules import Rules
 
@@ -26,28 +32,51 @@ class Cutter:
         self._phases, self._weights, self._grid, self._early = phases, weights, grid, set(phases.before)
         self._ranks, self._virtual, self._count = grid.size(grid.mpmd), virtual, grid.size(grid.mpmd) * virtual
 
-    def cut(self, plain: Block, rules: Rules) -> tuple[dict[Op, int], dict[Op, Cut]]:
-        """The stages of some of the loop's ops, and the cuts of its layer stacks. `plain` is the step as written."""
+    def cuttings(self, plain: Block, hardware: Hardware | None, rules: Rules) -> list[Cutting]:
+        """The one to use, and any others to try if that does not fit. `plain` is the step as written."""
         looped = self._phases.loop
         if not self._grid.mpmd:
-            return dict.fromkeys(looped, 0), {}
+            return [Cutting(dict.fromkeys(looped, 0), {})]
         reader, backward = Labels(self._grid), backward_sweep(looped)
         forward = [op for op in looped if op not in backward]
         cuts = self._cuts_by_spec([op for op in forward if op.name == SCAN])
         given = {label: op for op in plain.ops if (label := reader.of(op)) is not None}
         if given or cuts:
             self._check_numbers(given, complete=bool(cuts))
-            return {op: label for op in looped if (label := reader.of(op)) is not None}, cuts
+            return [Cutting({op: label for op in looped if (label := reader.of(op)) is not None}, cuts)]
         stacks = {op for op in forward if op.name == SCAN and self._stacked_weights(op)}
-        return autocut.cut_evenly([op for op in forward if op not in self._phases.shallow], stacks, self._count, rules)
+        shares = self._shares([op for op in forward if op not in self._phases.shallow], hardware, rules)
+        return autocut.cuttings(
+            shares, stacks, CutPrices(self._grid, self._virtual, 1 + bool(backward), hardware), rules
+        )
+
+    def _shares(self, forward: list[Op], hardware: Hardware | None, rules: Rules) -> dict[Op, Share]:
+        """Each other op counts towards the forward op that it would follow, if each of those were a stage."""
+        free, roofline, work = free_ops(self._phases), Roofline(hardware) if hardware else None, [0.0] * len(forward)
+        bound, weights, seen = [op for op in self._phases.loop if op not in free], list(work), set[Value]()
+        sections = assign(bound, {op: i for i, op in enumerate(forward)}, len(forward), rules) if forward else {}
+        for op, (kind, i) in sections.items():
+            work[i] += 0 if accumulates(op) else of_work(op, rules, roofline)
+            for value in op.inputs if kind == "F" else ():
+                if value not in seen and value.producer not in sections and (leaves := self.arguments_under([value])):
+                    seen.add(value)
+                    weights[i] += min(value.nbytes, sum(map(self._local_bytes, leaves)))
+        return dict(zip(forward, map(Share, work, weights)))
+
+    def _splits(self, leaf: Leaf) -> Sequence[tuple[int, Split]]:
+        return (
+            constraint_of(leaf.annotation, Value(leaf.shape, leaf.dtype), self._grid).asked if leaf.annotation else ()
+        )
+
+    def _local_bytes(self, leaf: Leaf) -> float:
+        axes = (axis for axis, _ in self._splits(leaf) if axis not in self._grid.mpmd)
+        return Value(leaf.shape, leaf.dtype).nbytes / self._grid.size(axes)
 
     def _cuts_by_spec(self, scans: list[Op]) -> dict[Op, Cut]:
         grid = self._grid
 
         def is_split(leaf: Leaf) -> bool:
-            value = Value(leaf.shape, leaf.dtype)
-            splits = constraint_of(leaf.annotation, value, grid).asked if leaf.annotation else ()
-            return any(axis in grid.mpmd and split.dim == 0 for axis, split in splits)
+            return any(axis in grid.mpmd and split.dim == 0 for axis, split in self._splits(leaf))
 
         stacks = [scan for scan in scans if any(map(is_split, self._stacked_weights(scan)))]
         if stacks and self._virtual % len(stacks):

@@ -1,6 +1,6 @@
 """Gives each op of the loop its section: a stage, and the forward or the backward pass."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from meshpar import compat
@@ -8,11 +8,15 @@ from meshpar.cost.work import global_flops
 from meshpar.errors import ShardingError
 from meshpar.graph.effort import is_trivial
 from meshpar.graph.ir import Op, Value
+from meshpar.graph.reachable import reachable
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import Partial
 from meshpar.pipeline.partition.phases import Phases
 from meshpar.rules.registry import Rules
 from meshpar.spmd.manual import used_axes
+
+_SMALL_WEIGHTS = 1 / 16
+"""A value is made again only if the weights that go into it are at most this share of it."""
 
 
 class Section(NamedTuple):
@@ -36,6 +40,26 @@ def free_ops(phases: Phases) -> set[Op]:
     return free
 
 
+def remade_ops(phases: Phases, sections: dict[Op, Section], weights: Container[Value]) -> set[Op]:
+    """The ops of a mask or a bias that several stages read. Each makes it again from the batch, so that it is not sent.
+
+    An embedding has no matmul either, but its table would have to go to each of those stages.
+    """
+    bound = {op for op in phases.shallow if op in sections}
+    shared = {
+        x
+        for op, own in sections.items()
+        for x in op.inputs
+        if x.producer in bound and sections[x.producer].stage != own.stage
+    }
+    found: set[Op] = set()
+    for value in shared:
+        sources = list(reachable([value], lambda x: x.producer.inputs if x.producer else ()))
+        if sum(x.nbytes for x in sources if x in weights) <= _SMALL_WEIGHTS * value.nbytes:
+            found.update(x.producer for x in sources if x.producer and x.producer in bound)
+    return found
+
+
 def backward_sweep(ops: Iterable[Op]) -> set[Op]:
     """The backward pass, and whatever waits for it."""
     found: set[Op] = set()
@@ -49,7 +73,7 @@ def assign(ops: Sequence[Op], labels: dict[Op, int], count: int, rules: Rules) -
     """`labels` has the stages that some ops were given, out of `count`."""
     labels, backward = {op: stage for op, stage in labels.items() if not accumulates(op)}, backward_sweep(ops)
     forward = _forward_stages([op for op in ops if op not in backward], labels)
-    found, homes = {op: Section("F", stage) for op, stage in forward.items()}, _homes(forward)
+    found, homes = {op: Section("F", stage) for op, stage in forward.items()}, _Homes(forward, set(ops))
     waiting = []
     for op in (op for op in ops if op not in forward):
         sources = [value.producer for value in op.inputs if value.producer and value.producer in found]
@@ -59,7 +83,7 @@ def assign(ops: Sequence[Op], labels: dict[Op, int], count: int, rules: Rules) -
                 raise _second_sweep(op, labels[op], latest)
             found[op] = Section("B", min(labels[op], latest))
         elif sources:  # A backward op stays in a stage until it needs what only an earlier one has.
-            held = (homes.get(_seen_through_views(value, forward), ()) for value in op.inputs if value.shape)
+            held = (homes.of(value) for value in op.inputs if value.shape)
             nearest = (max((stage for stage in stages if stage <= latest), default=latest) for stages in held)
             found[op] = Section("B", min(nearest, default=latest))
         else:
@@ -68,13 +92,23 @@ def assign(ops: Sequence[Op], labels: dict[Op, int], count: int, rules: Rules) -
     return found
 
 
-def _homes(forward: dict[Op, int]) -> dict[Value, set[int]]:
-    """The stages in which each value of the forward pass is at hand."""
-    homes: dict[Value, set[int]] = {}
-    for op, stage in forward.items():
-        for value in (*op.inputs, *op.outputs):
-            homes.setdefault(_seen_through_views(value, forward), set()).add(stage)
-    return homes
+class _Homes:
+    """The stages in which the forward pass has a value at hand; or else what that is made of, such as its weight."""
+
+    def __init__(self, forward: dict[Op, int], bound: set[Op]) -> None:
+        self._forward, self._bound, self._stages = forward, bound, dict[Value, set[int]]()
+        for op, stage in forward.items():
+            for value in reachable([*op.inputs, *op.outputs], self._sources):
+                self._stages.setdefault(value, set()).add(stage)
+
+    def _sources(self, value: Value) -> list[Value]:
+        op = value.producer
+        if op is None or op.regions or op in self._forward or (op in self._bound and not is_trivial(op)):
+            return []
+        return sorted((x for x in op.inputs if x.shape), key=lambda x: -x.nbytes)[:1]
+
+    def of(self, value: Value) -> Collection[int]:
+        return next((self._stages[x] for x in reachable([value], self._sources) if x in self._stages), ())
 
 
 def _second_sweep(op: Op, stage: int, reached: int) -> ShardingError:
@@ -87,12 +121,6 @@ def _second_sweep(op: Op, stage: int, reached: int) -> ShardingError:
         f"{op} is in stage {stage}, but needs a result of the backward pass of stage {reached}. A pipeline "
         "runs one forward sweep and one backward sweep; make the second sweep a step of its own."
     )
-
-
-def _seen_through_views(value: Value, looped: dict[Op, int]) -> Value:
-    while (op := value.producer) and op not in looped and is_trivial(op) and op.inputs:
-        value = op.inputs[0]
-    return value
 
 
 def _forward_stages(ops: Sequence[Op], labels: dict[Op, int]) -> dict[Op, int]:
