@@ -312,6 +312,38 @@ LAYERS = {
     "spectral": _spectral,
     "median": lambda x, g: x * jnp.median(_distinct(x, g), g.dim, keepdims=True) / 20,
 }
+
+
+def _pairs(x, g):
+    return x if len(x) % 2 else jnp.repeat(x[::2] - jnp.sin(x[1::2] @ g.w), 2, 0)
+
+
+def _token_chunks(x, g):
+    chunks = x.reshape(_parts(x.shape[1]), -1, x.shape[2])
+    return lax.map(lambda tokens: jax.nn.softmax(tokens @ g.w) * 4, chunks).reshape(x.shape)
+
+
+def _masked_while(x, g):
+    def one(row, ids):
+        return lax.while_loop(lambda state: state[0] < 3, lambda s: (s[0] + 1, jnp.tanh(s[1] @ w)), (ids[0], row))[1]
+
+    frozen, w = lax.stop_gradient((x, g.w))
+    return x + jax.vmap(one)(frozen, g.ids + (frozen[..., 0] > 1e9))
+
+
+def _wider(x, g):
+    wide = jnp.concatenate([g.w * (i + 1) for i in range(1 + g.n % 3)], 1)
+    return jnp.tanh(x @ wide) @ wide.T / 4
+
+
+PIPELINED = {
+    "pairs": _pairs,
+    "token chunks": _token_chunks,
+    "map over examples": lambda x, g: lax.map(lambda example: jnp.cumsum(example @ g.w, 0) / 3, x),
+    "masked while": _masked_while,
+    "wider": _wider,
+}
+"""These say something only where the batch is cut into microbatches, or the layers into stages."""
 CONTROL = {
     "scan": lambda x, g: lax.scan(lambda x, w: (g.inner(x, w), None), x, jnp.stack([g.w, g.w.T]), unroll=g.n % 2 + 1)[
         0
@@ -343,7 +375,7 @@ class Layer:
     def __call__(self, x, w, ids, key):
         w = w if self.weight_spec is None else mp.shard_tensor(w, self.weight_spec)
         given = Given(w, ids, key, self.dim, self.n, lambda x, w: self.inner(x, w, ids, key), self.split_late)
-        y = (LAYERS | CONTROL)[self.name](x, given)
+        y = (LAYERS | PIPELINED | CONTROL)[self.name](x, given)
         y = jnp.tanh(y) + x / 2 if self.n % 3 == 1 else y
         return y if self.spec is None else mp.shard_tensor(y, self.spec)
 
@@ -452,15 +484,22 @@ def random_pipeline(rng, odd=False):
     ranks, virtual, microbatches = rng.choice([1, 2, 2, 4]), rng.choice([1, 1, 2]), rng.choice([1, 2, 3, 4])
     program = random_program(rng, False, [m for m in [*MESHES, (1,)] if math.prod(m) * ranks <= 8], odd)
     stages, overlap = ranks * virtual, rng.choice([1, 1, 2])
-    layers = list(program.layers)
-    for _ in range(stages):
-        layers.insert(rng.randint(0, len(layers)), Layer("matmul", 1, 1))
     rows = math.lcm(program.shape[0], math.prod(program.mesh.values()) * microbatches * overlap)
     rows = program.shape[0] if odd else rows
+    layers, names = (
+        list(program.layers),
+        [name for name in PIPELINED if name != "pairs" or rows >= microbatches * overlap],
+    )
+    for name in rng.sample(names, rng.randrange(3)):
+        layers.insert(rng.randint(0, len(layers)), Layer(name, 1, rng.randrange(7)))
+    for _ in range(stages):
+        layers.insert(rng.randint(0, len(layers)), Layer("matmul", 1, 1))
+    cuts = sorted(rng.sample(range(1, len(layers)), stages - 1))
+    if len(program.layers) <= 2 * stages and rng.random() < 0.25:  # Like stages share a branch.
+        layers, cuts = [layers[0], Layer("matmul", 1, 1)] * stages, range(2, 2 * stages, 2)
     mesh = list(program.mesh.items())
     mesh.insert(rng.randint(0, len(mesh)), ("pp", ranks))
     program = replace(program, mesh=dict(mesh), shape=(rows, *program.shape[1:]), layers=tuple(layers))
-    cuts = sorted(rng.sample(range(1, len(layers)), stages - 1))
     labelled = program.function(lambda i: mp.stage(sum(cut <= i for cut in cuts)))
     schedule = rng.choice(["gpipe", "1f1b", "interleaved", "zero_bubble"])
     pipeline = mp.Pipeline(microbatches, batch="batch", schedule=schedule, virtual_stages=virtual, overlap=overlap)

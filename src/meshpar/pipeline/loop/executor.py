@@ -121,13 +121,13 @@ class _Executor:
             done = self._take_turn(branch, number, turns, done, arrived, buffers)
             forwards_done = done if branch.kind == "F" else forwards_done
         # The CPU runs a collective where it stands, so an early one would be a second barrier in the tick.
-        may_overlap = self._device.platform != "cpu"
-        shares = [
-            self._send(slot, buffers[slot], forwards_done if may_overlap and footprint.goes_early(slot) else done)
-            for slot in slots.pairs
-        ]
+        early = [slot for slot in slots.pairs if self._device.platform != "cpu" and footprint.goes_early(slot)]
+        shares = {slot: self._send(slot, buffers[slot], forwards_done) for slot in early}
+        # XLA has one send in flight at a time, so an early one overlaps only if the others wait for it.
+        shares, done = _together(shares, done)
+        shares |= {slot: self._send(slot, buffers[slot], done) for slot in slots.pairs if slot not in early}
         # Without the barrier, XLA's GPU back end moves the last exchange into the middle of the next tick.
-        for slot, share in zip(slots.pairs, lax.optimization_barrier((shares, done))[0]):
+        for slot, share in _together(shares, done)[0].items():
             sharers = slots.sharers[slot]
             buffers[slot] = self._device.all_gather(share, sharers).reshape(arrived[slot].shape) if sharers else share
         return buffers
@@ -206,6 +206,12 @@ class _Executor:
             else:
                 stacked, first = jnp.stack(list(map(raw, values))), (microbatch * overlap).astype(np.uint32)
                 buffers[bins[slot]] = lax.dynamic_update_slice_in_dim(buffers[bins[slot]], stacked, first, 0)
+
+
+def _together(shares: dict[Slot, Array], done: Array) -> tuple[dict[Slot, Array], Array]:
+    """Neither is to be had before the other."""
+    held, done = lax.optimization_barrier((list(shares.values()), done)) if shares else ([], done)
+    return dict(zip(shares, held)), done
 
 
 def _position(stash: Array, microbatch: Array) -> Array:
