@@ -213,11 +213,23 @@ def running(params, batch):
     return lax.scan(lambda h, x: (jnp.tanh(h @ params[1] + x), None), jnp.zeros(8), batch @ params[0])[0].sum()
 
 
+def skipping(params, batch):
+    x = batch @ params[0]
+    return lax.cond((x > 0).any(), lambda: jax.nn.relu(x) @ params[1], lambda: 0 * x).mean()
+
+
+def stabilised(params, batch):
+    logits = net(params, batch)
+    return (jax.nn.softmax(logits - lax.stop_gradient(logits.max())) @ params[2]).mean()
+
+
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
         (halves, r"by their place.*s\[::2\] - s\[1::2\].*changes the loss"),
-        (dropless, "by index.*keeps it if the rows are only regrouped"),
+        (dropless, "orders or picks.*keeps it if the rows are only regrouped"),
+        (skipping, "decides by all the examples.*only skips needless work"),
+        (stabilised, "extreme of the whole batch.*keeps it if the extreme cancels"),
         (running, "in turns.*changes it otherwise"),
     ],
 )

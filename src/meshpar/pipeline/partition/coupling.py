@@ -1,9 +1,9 @@
 """Says why a matmul on the batch cannot run a microbatch at a time, and what `per_microbatch` would do to the loss."""
 
 from meshpar.errors import ShardingError
-from meshpar.graph.ir import Op
+from meshpar.graph.ir import COND, WHILE, Op
 
-_REGROUPING = ("sort", "top_k", "gather", "scatter", "dynamic_", "ragged_")
+_REGROUPING = ("sort", "top_k", "gather", "scatter", "dynamic_", "ragged_", "cum")
 
 
 def coupled(cause: Op, matmul: Op, is_total: bool, slices: int) -> ShardingError:
@@ -13,6 +13,16 @@ def coupled(cause: Op, matmul: Op, is_total: bool, slices: int) -> ShardingError
     if cause.regions and cause.effectful:
         return ShardingError(
             f"{cause} holds a callback, which would run once for each microbatch{needed}; move the callback out of it."
+        )
+    if cause.name in (WHILE, COND):
+        return ShardingError(
+            f"{cause} decides by all the examples of the batch at once{needed}. Write it for one example under vmap, or "
+            f"wrap the loss in {wrapped}: that keeps it if the test only skips needless work, and changes it otherwise."
+        )
+    if is_total and cause.name in ("reduce_max", "reduce_min"):
+        return ShardingError(
+            f"{cause} takes the extreme of the whole batch{needed}. Take it for each example, or wrap the loss in "
+            f"{wrapped}: that keeps it if the extreme cancels, as in a softmax, and changes it otherwise."
         )
     if is_total:
         return ShardingError(
@@ -34,7 +44,7 @@ def coupled(cause: Op, matmul: Op, is_total: bool, slices: int) -> ShardingError
         )
     if cause.name.startswith(_REGROUPING):
         return ShardingError(
-            f"{cause} picks the batch's rows by index, so a row may leave its microbatch{needed}. Wrap the loss in "
+            f"{cause} orders or picks the batch's rows across microbatches{needed}. Wrap the loss in "
             f"{wrapped}: that keeps it if the rows are only regrouped and put back, as a dropless mixture of experts "
             "does, and changes it otherwise."
         )

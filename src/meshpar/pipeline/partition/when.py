@@ -152,7 +152,8 @@ class Timings:
             self.values.update((value, self.of(value)._replace(placement=None)) for value in op.outputs)
         # A scan can be taken apart. The others run in one piece, which every microbatch must go through alike.
         elif op.name != SCAN and (op.effectful or when == When.AFTER or any(self.of(test).when for test in tests)):
-            self._postpone(op, inside, self._cause(op, tests + touched))
+            is_own = op.effectful or any(self.of(test).when for test in tests)
+            self._postpone(op, inside, op if is_own else self._cause(op, touched))
 
     def _analyse_regions(self, op: Op) -> None:
         """Goes round until no region's parameters change, since coupling can hide in a carry."""
