@@ -427,7 +427,11 @@ def check(program, function=None, **options):
     )
     with warnings.catch_warnings(), poisoned_padding():
         warnings.filterwarnings("ignore", module="random_programs")  # random annotations are often wasteful
-        assert_close(step(*args), plain(function, *args), 1e-3)
+        got = step(*args)
+        try:
+            assert_close(got, plain(function, *args), 1e-3)
+        except AssertionError:  # Under `jax.jit`, XLA's CPU back end gets some stencils wrong (openxla/xla#49176).
+            assert_close(got, function(*jax.tree.map(jnp.array, args)), 1e-3)
 
 
 def _spec(rng, shape, mesh, odd=False):

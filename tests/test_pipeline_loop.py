@@ -220,3 +220,13 @@ def test_the_gradient_of_a_convolutions_input_runs_in_its_stage():
     args = [normal(3, 8, 8, seed=i) / 4 for i in range(4)], normal(4, 16, 8)
     plan = checked(loss, args, grid(pp=2), mp.Pipeline(2)).plan(*args)
     assert [stage.parameters for stage in plan.stages] == [["kernels/0", "kernels/1"], ["kernels/2", "kernels/3"]]
+
+
+@pytest.mark.parametrize(("pp", "virtual", "specs"), [(4, 1, None), (3, 1, None), (2, 2, {"0": ["pp", ...]})])
+def test_a_stack_that_is_scanned_twice(pp, virtual, specs):
+    def loss(stack, x):
+        for _ in range(2):
+            x, _ = lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)
+        return x.mean()
+
+    checked(loss, (normal(4, 8, 8) / 3, normal(8, 8)), grid(pp=pp), mp.Pipeline(4, virtual_stages=virtual), specs=specs)

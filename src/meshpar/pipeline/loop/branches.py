@@ -10,7 +10,7 @@ from meshpar.pipeline.schedule.actions import TURN
 from meshpar.program import Buffer, Program, Reshard
 
 
-class Branch(NamedTuple):
+class TickBranch(NamedTuple):
     kind: str
     regions: tuple[int, ...]
     """It runs for these, which are on different ranks."""
@@ -18,7 +18,7 @@ class Branch(NamedTuple):
     """With these, it runs no section, but stashes what one of the regions sent a tick ago."""
 
 
-def branches_of(slots: Slots) -> list[Branch]:
+def branches_of(slots: Slots) -> list[TickBranch]:
     """In the order of a tick."""
     sections, running = slots.loop.sections, dict[Hashable, list[list[int]]]()
     early: dict[Hashable, tuple[list[int], tuple[Port, ...]]] = {}
@@ -31,8 +31,8 @@ def branches_of(slots: Slots) -> list[Branch]:
         group = next((own for own in alike if slots.ranks[region] not in map(slots.ranks.__getitem__, own)), [])
         alike += [group] * (not group)
         group.append(region)
-    receiving = [Branch(sections[own[0]].kind, tuple(own), ports) for own, ports in early.values()]
-    return receiving + [Branch(sections[own[0]].kind, tuple(own)) for alike in running.values() for own in alike]
+    receiving = [TickBranch(sections[own[0]].kind, tuple(own), ports) for own, ports in early.values()]
+    return receiving + [TickBranch(sections[own[0]].kind, tuple(own)) for alike in running.values() for own in alike]
 
 
 def _signature_of_section(slots: Slots, region: int) -> Hashable:

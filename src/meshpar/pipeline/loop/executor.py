@@ -19,7 +19,7 @@ from meshpar.graph.settings import needs_x64, x64_if
 from meshpar.layout.layout import Partial
 from meshpar.pipeline.loop.accumulate import Total, total_of
 from meshpar.pipeline.loop.bins import Bin
-from meshpar.pipeline.loop.branches import Branch
+from meshpar.pipeline.loop.branches import TickBranch
 from meshpar.pipeline.loop.delivery import Delivery
 from meshpar.pipeline.loop.footprint import LoopFootprint
 from meshpar.pipeline.loop.raw import raw, raw_type, typed
@@ -44,7 +44,7 @@ def _empty(slot: Slot, *leading: int) -> Array:
     return jnp.zeros((*leading, *slot.shape, *element.shape), element.dtype)
 
 
-def _row(branch: Branch) -> int:
+def _row(branch: TickBranch) -> int:
     return TURN[branch.kind] + _ARRIVED * bool(branch.arrivals)
 
 
@@ -133,7 +133,7 @@ class _Executor:
         return buffers
 
     def _take_turn(
-        self, branch: Branch, number: int, turns: Array, done: Array, arrived: Carry, buffers: Carry
+        self, branch: TickBranch, number: int, turns: Array, done: Array, arrived: Carry, buffers: Carry
     ) -> Array:
         """Updates `buffers`. `done` ties each turn to the one before, which keeps the collectives in one order."""
         slots, region, (turn, microbatch) = self._slots, branch.regions[0], turns[_row(branch)]

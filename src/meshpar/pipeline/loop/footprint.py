@@ -9,7 +9,7 @@ from meshpar.graph.ports import End, Port
 from meshpar.layout.layout import Partial
 from meshpar.layout.traffic import ALL_GATHER, ALL_TO_ALL, PERMUTE, Transfer, sent_per_byte
 from meshpar.pipeline.loop.bins import Bin, pack
-from meshpar.pipeline.loop.branches import Branch, branches_of
+from meshpar.pipeline.loop.branches import TickBranch, branches_of
 from meshpar.pipeline.loop.crossing import is_spread
 from meshpar.pipeline.loop.slots import Slot, Slots
 from meshpar.program import Buffer, Carried, Moment, Program, Reshard, Run
@@ -64,7 +64,7 @@ class LoopFootprint:
         is_part = slot.size < self.bins[slot].largest.size and not self.is_in_place(buffer, slot)
         return is_part and not isinstance(buffer.layout[-1], Partial)
 
-    def params(self, branch: Branch) -> range:
+    def params(self, branch: TickBranch) -> range:
         return range(0 if branch.arrivals else len(self.slots.run.regions[branch.regions[0]].params))
 
     def _origin(self, port: Port) -> Hashable:
@@ -76,7 +76,7 @@ class LoopFootprint:
         """Branches that pick alike among `alternatives` share the copy."""
         return tuple((self._origin(port), len(ports) > 1 and self.ranks[port.writes[0].region]) for port in ports)
 
-    def alternatives(self, branch: Branch, param: int) -> list[Port]:
+    def alternatives(self, branch: TickBranch, param: int) -> list[Port]:
         """The parameter's port; or that of each region, if a rank must pick its own operand before the loop."""
         ports = [self.slots.into[End(region, param)] for region in branch.regions]
         return ports if ports[0].enters and len(set(map(self._origin, ports))) > 1 else ports[:1]

@@ -16,8 +16,9 @@ def coupled(cause: Op, matmul: Op, is_total: bool, slices: int) -> ShardingError
         )
     if cause.name in (WHILE, COND):
         return ShardingError(
-            f"{cause} decides by all the examples of the batch at once{needed}. Write it for one example under vmap, or "
-            f"wrap the loss in {wrapped}: that keeps it if the test only skips needless work, and changes it otherwise."
+            f"{cause} decides by all the examples of the batch at once{needed}. Write it for one example under vmap, "
+            f"or wrap the loss in {wrapped}: that keeps it if the test only skips needless work, and changes it "
+            "otherwise."
         )
     if is_total and cause.name in ("reduce_max", "reduce_min"):
         return ShardingError(

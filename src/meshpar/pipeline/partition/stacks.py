@@ -52,8 +52,7 @@ class Stacks:
         """`cuts` are of forward scans. A backward scan is cut like the one whose rows it reads."""
         joins: list[Op] = []
         for op in phases.loop:
-            cut_rows = filter(None, map(self._cut_like.get, rows_of(op) if op.name == SCAN else ()))
-            if cut := cuts.get(op) or next(cut_rows, None):
+            if op.name == SCAN and (cut := cuts.get(op) or self._inherited(op)):
                 joins += self._cut_scan(op, cut)
             else:
                 self._loop[op] = None
@@ -61,6 +60,16 @@ class Stacks:
         late = _only_for_afterwards(phases.loop, set(joins))
         self.joins = {op for op in joins if op in late and self._cut_like[op.outputs[0]].in_place}
         return phases.postponing(late)
+
+    def _inherited(self, scan: Op) -> Cut | None:
+        """Two scans may share a stack of weights, so what a forward scan saved says more than that."""
+        saved = [value for value in rows_of(scan) if value.producer in self._loop]
+        weights = (
+            rows_of(scan)
+            if scan.site.is_backward and not any(value.producer and value.producer.name == SCAN for value in saved)
+            else []
+        )
+        return next(filter(None, map(self._cut_like.get, saved + weights)), None)
 
     def _cut_scan(self, scan: Op, cut: Cut) -> Iterator[Op]:
         """Yields the ops that join the pieces' results."""
