@@ -43,7 +43,7 @@ def coupled(cause: Op, matmul: Op, is_total: bool, slices: int) -> ShardingError
             f"groups that {slices} microbatches cannot share out{needed}. Choose a number of microbatches that "
             f"divides theirs. {wrapped} would form other groups, which changes the loss if the rows of a group meet."
         )
-    if cause.name.startswith(_REGROUPING):
+    if cause.title.startswith(_REGROUPING):
         return ShardingError(
             f"{cause} orders or picks the batch's rows across microbatches{needed}. Wrap the loss in "
             f"{wrapped}: that keeps it if the rows are only regrouped and put back, as a dropless mixture of experts "
