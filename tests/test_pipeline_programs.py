@@ -108,7 +108,7 @@ def in_a_stack(w, chunks, labels):
 
 @LAYOUTS
 @pytest.mark.parametrize("summed", [in_a_carry, in_a_stack])
-@pytest.mark.parametrize(("rows", "chunks"), [(12, 24), (12, 2), (7, 3)])
+@pytest.mark.parametrize(("rows", "chunks"), [(12, 24), (12, 2), (7, 3), (7, 6), (7, 7)])
 def test_a_loss_summed_over_chunks_of_tokens(summed, rows, chunks, mesh, microbatches):
     def loss(params, batch):
         hidden = net(params, batch["x"]).reshape(chunks, -1, 8)
@@ -187,11 +187,15 @@ def test_an_ode_solved_for_each_example():
     check(jax.value_and_grad(loss), normal(8, 8), {"pp": 2}, 2)
 
 
+def routed(w, x):
+    chosen = x[:, :2].argmax(-1)
+    order, sizes = jnp.argsort(chosen), jnp.bincount(chosen, length=2)
+    return x + lax.ragged_dot(x[order], w.reshape(2, 8, 4), sizes)[jnp.argsort(order)].repeat(2, 1)
+
+
 def dropless(params, batch):
     for w in params:
-        chosen = batch[:, :2].argmax(-1)
-        order, sizes = jnp.argsort(chosen), jnp.bincount(chosen, length=2)
-        batch = batch + lax.ragged_dot(batch[order], w.reshape(2, 8, 4), sizes)[jnp.argsort(order)].repeat(2, 1)
+        batch = routed(w, batch)
     return jnp.square(batch).mean()
 
 
@@ -202,6 +206,16 @@ def test_per_microbatch_keeps_the_loss_of_a_dropless_mixture(mesh, n):
     fn, batch = jax.value_and_grad(mp.per_microbatch(dropless, n)), normal(32, 8)
     assert_close(plain(fn, PARAMS, batch), plain(jax.value_and_grad(dropless), PARAMS, batch))
     assert all(stage.flops for stage in check(fn, batch, mesh, 2).stages)
+
+
+@pytest.mark.parametrize("specs", [None, {"0": ["pp", ...]}])
+def test_a_dropless_mixture_in_a_scan_over_layers(specs):
+    def loss(stack, batch):
+        layer = jax.checkpoint(lambda x, w: (routed(w, x), None))
+        return jnp.square(lax.scan(layer, batch, stack)[0]).mean()
+
+    fn, args = jax.value_and_grad(mp.per_microbatch(loss, 2)), (np.stack([*PARAMS, PARAMS[0]]), normal(16, 8))
+    assert_close(mp.jit(fn, grid(pp=2), specs=specs, pipeline=mp.Pipeline(2))(*args), plain(fn, *args), 2e-4)
 
 
 def halves(params, batch):

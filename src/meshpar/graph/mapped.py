@@ -1,5 +1,6 @@
 """`vmap` for a graph, whatever its ops. One that JAX cannot batch becomes a *mapped op*, which loops over the rows."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from meshpar.graph.evaluate import apply, evaluate
+from meshpar.graph.evaluate import apply, at_site, evaluate
 from meshpar.graph.ir import ANNOTATION, MAPPED, Block, Op
 
 mapped_p, _row_p = Primitive(MAPPED), Primitive("one_row")
@@ -18,14 +19,29 @@ mapped_p.multiple_results = _row_p.multiple_results = True
 
 def batchable(block: Block) -> Callable[..., list[Any]]:
     """`block` as a function that keeps its annotations, and that one `vmap` can always take."""
-    return lambda *args: evaluate(block, args, _apply_batchably)
+    # JAX batches control flow after it has traced it, which is too late to learn that it cannot.
+    inner = (op for control in block.ops for region in control.regions for op in region.walk())
+    stubborn = {op for op in inner if op.primitive and op.inputs and not _takes_vmap(op)}
 
-
-def _apply_batchably(op: Op, operands: list[Any]) -> Sequence[Any]:
-    try:
-        return op.bind(*operands) if op.name == ANNOTATION else apply(op, operands)
-    except NotImplementedError:
+    def run(op: Op, operands: list[Any]) -> Sequence[Any]:
+        with contextlib.suppress(NotImplementedError):
+            if op not in stubborn:
+                return op.bind(*operands) if op.name == ANNOTATION else apply(op, operands)
         return _row_p.bind(*operands, op=op)
+
+    return lambda *args: evaluate(block, args, run)
+
+
+def _takes_vmap(op: Op) -> bool:
+    """Whether it does with only its first operand mapped, as when the others are weights."""
+    first, *others = (jax.ShapeDtypeStruct(value.shape, value.dtype) for value in op.inputs)
+    mapped = jax.vmap(op.bind, (0, *[None] * len(others)))
+    try:
+        with at_site(op.site):
+            jax.eval_shape(mapped, jax.ShapeDtypeStruct((2, *first.shape), first.dtype), *others)
+    except NotImplementedError:
+        return False
+    return True
 
 
 def by_row(fn: Callable[..., Sequence[Any]], operands: Sequence[Any], has_rows: Sequence[bool]) -> list[Any]:
@@ -51,6 +67,7 @@ def _run(*operands: Any, op: Op, has_rows: Sequence[bool]) -> list[Any]:
 
 _row_p.def_abstract_eval(_types)
 batching.primitive_batchers[_row_p] = _over_rows
+mlir.register_lowering(_row_p, mlir.lower_fun(lambda *operands, op: op.bind(*operands)))
 mapped_p.def_abstract_eval(_types)
 mapped_p.def_impl(_run)
 mlir.register_lowering(mapped_p, mlir.lower_fun(_run))

@@ -122,7 +122,7 @@ def respelled(scan: Op, spelling: Callable[..., list[Any]], names: Renaming) -> 
     try:
         with at_site(scan.site):
             block = import_function(partial(spelling, scan), scan.inputs)
-    except NotImplementedError:  # Control flow is batched as a whole, so an op inside it is never a mapped op.
+    except NotImplementedError:  # An op inside control flow takes `vmap` on some operands only.
         return [scan]
     simplify(block)
     inner = dict(zip(block.params, scan.inputs))
@@ -134,11 +134,11 @@ def respelled(scan: Op, spelling: Callable[..., list[Any]], names: Renaming) -> 
 def by_device(scan: Op, *operands: Any, ways: int) -> list[Any]:
     consts, carry, length = scan.params["consts"], scan.params["carry"], scan.params["length"]
     totals, stacks = operands[consts : consts + carry], operands[consts + carry :]
-    turns = -(-length // ways)
+    turns, body = -(-length // ways), batchable(scan.regions[0])
 
     def turn(own: list[Any], given: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
         is_row, rows = given
-        results = batchable(scan.regions[0])(*operands[:consts], *own, *rows)
+        results = body(*operands[:consts], *own, *rows)
         sums = [jnp.where(is_row, new, old) for new, old in zip(results, own)] if length % ways else results[:carry]
         return sums, results[carry:]
 

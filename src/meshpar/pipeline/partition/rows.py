@@ -100,12 +100,15 @@ class _Rows:
         slices, length = self._grid.sizes[-1], op.params["length"]
         ways = slices * self._devices
         can_batch = all(can_be_batched(inner, self._rules) for inner in op.regions[0].walk())
-        if can_batch and (op in self._in_stages or length == ways):
+        divides = not (length % ways or self._examples % ways)
+        if can_batch and (op in self._in_stages or (divides and length == ways)):
             return partial(respelled, op, _all_at_once)
-        if can_batch and not length % ways:
+        if can_batch and divides:
             return partial(respelled, op, partial(by_device, ways=ways))
         rows = math.gcd(*(value.shape[1] if len(value.shape) > 1 else 1 for value in stacks))
-        groups = next((n for n in (self._examples, ways, slices) if not rows % n and n > 1), None)
+        groups = next(
+            (n for n in (self._examples, ways, slices) if n > 1 and not (rows % n or self._examples % n)), None
+        )
         if groups and (chunks := Chunks(op, rows, self._rules)).is_by_row(self._graph.readers):
             return partial(chunks.interleaved, groups)
         return partial(respelled, op, _all_at_once) if can_batch else None
