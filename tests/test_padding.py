@@ -186,7 +186,7 @@ def test_slices_that_stand_alone_are_padded_each():
 
 def test_a_sort_along_a_padded_batch_is_named_in_the_refusal():
     step = mp.jit(lambda w, batch: (jnp.sort(batch @ w, 0) @ w).sum(), grid(pp=2), pipeline=mp.Pipeline(2))
-    with pytest.raises(mp.ShardingError, match=r"sort at test_padding\.py:\d+ orders or picks"):
+    with pytest.raises(mp.ShardingError, match=r"sort at test_padding\.py:\d+ orders, counts or picks"):
         step.plan(normal(8, 8), normal(5, 8))
 
 

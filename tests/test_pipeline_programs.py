@@ -108,7 +108,7 @@ def in_a_stack(w, chunks, labels):
 
 @LAYOUTS
 @pytest.mark.parametrize("summed", [in_a_carry, in_a_stack])
-@pytest.mark.parametrize(("rows", "chunks"), [(12, 24), (12, 2), (7, 3), (7, 6), (7, 7)])
+@pytest.mark.parametrize(("rows", "chunks"), [(12, 24), (12, 2), (7, 3), (7, 6), (6, 3)])
 def test_a_loss_summed_over_chunks_of_tokens(summed, rows, chunks, mesh, microbatches):
     def loss(params, batch):
         hidden = net(params, batch["x"]).reshape(chunks, -1, 8)
@@ -241,9 +241,9 @@ def stabilised(params, batch):
     ("loss", "message"),
     [
         (halves, r"by their place.*s\[::2\] - s\[1::2\].*changes the loss"),
-        (dropless, "orders or picks.*keeps it if the rows are only regrouped"),
+        (dropless, "orders, counts or picks.*plain mean over the examples if the rows are only regrouped"),
         (skipping, "decides by all the examples.*only skips needless work"),
-        (stabilised, "extreme of the whole batch.*keeps it if the extreme cancels"),
+        (stabilised, "extreme of the whole batch.*if the extreme cancels within each example"),
         (running, "in turns.*changes it otherwise"),
     ],
 )

@@ -64,3 +64,10 @@ def test_an_fft_before_a_gather_along_an_inner_dimension(transform):
 
     x = normal(6, 4, 16)
     assert_close(mp.jit(fn, mp.ProcessMesh.grid(a=2), specs={"x": [None, "a", None]})(x), plain(fn, x))
+
+
+def test_padded_groups_of_a_convolution_do_not_leak_into_the_others():
+    """The fused projection pads the features from 8 to 12, which gives the convolution a third group."""
+    layers = Layer("unequal parts", 2, 5, spec=[("a", "b"), None, None]), Layer("convolution", 2, 4)
+    specs = {"batch/x": [None, ("a", "b"), mp.ANY], "weights/0": ["b", None], "weights/1": [None, "b"]}
+    check(Program({"a": 4, "b": 2}, (15, 7, 8), layers, "gradient", specs))

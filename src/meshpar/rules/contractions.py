@@ -122,7 +122,11 @@ def _convolve_rows(padded: Padded, lhs: Value, rhs: Value) -> list[Value]:
         window = (params[name][n] for name in ("window_strides", "lhs_dilation", "rhs_dilation"))
         padding[n] = (low, high_padding(rows, outputs, padding[n], taps, *window))
     counts = group_counts(padded.op, lhs.shape, rhs.shape, shape)
-    return padded.bind(*padded.neutral([lhs, rhs], 0), padding=tuple(padding), **counts)
+    # XLA may run groups as one convolution with zeros between them, and zero times NaN would cross to another group.
+    zeroed = [
+        padded.masked(x, i, 0, padded.dims(i) if counts else padded.combined(i)) for i, x in enumerate((lhs, rhs))
+    ]
+    return padded.bind(*zeroed, padding=tuple(padding), **counts)
 
 
 def group_counts(op: Op, lhs: Sequence[int], rhs: Sequence[int], result: Sequence[int]) -> dict[str, int]:

@@ -9,48 +9,46 @@ _REGROUPING = ("sort", "top_k", "gather", "scatter", "dynamic_", "ragged_", "cum
 def coupled(cause: Op, matmul: Op, is_total: bool, slices: int) -> ShardingError:
     """`cause` is the first op on the way to `matmul` that needs several microbatches. It may make a total of them."""
     needed = "" if cause is matmul else f", and {matmul} needs its result"
-    wrapped = f"mp.per_microbatch(loss_fn, {slices})"
+    does, fix = _told(cause, is_total, f"mp.per_microbatch(loss_fn, {slices})", slices)
+    return ShardingError(f"{cause} {does}{needed}{fix}")
+
+
+def _told(cause: Op, is_total: bool, wrapped: str, slices: int) -> tuple[str, str]:
+    """What the op does, and the rest of the message."""
+
+    def wrap(condition: str) -> str:
+        return (
+            f"the loss in {wrapped}, which averages it over slices. That keeps a plain mean over the examples if "
+            f"{condition}, and changes it otherwise. For a sum give reduce='sum', and divide by a mask's count outside."
+        )
+
     if cause.regions and cause.effectful:
-        return ShardingError(
-            f"{cause} holds a callback, which would run once for each microbatch{needed}; move the callback out of it."
-        )
+        return "holds a callback, which would run once for each microbatch", "; move the callback out of it."
     if cause.name in (WHILE, COND):
-        return ShardingError(
-            f"{cause} decides by all the examples of the batch at once{needed}. Write it for one example under vmap, "
-            f"or wrap the loss in {wrapped}: that keeps it if the test only skips needless work, and changes it "
-            "otherwise."
-        )
-    if is_total and cause.name in ("reduce_max", "reduce_min"):
-        return ShardingError(
-            f"{cause} takes the extreme of the whole batch{needed}. Take it for each example, or wrap the loss in "
-            f"{wrapped}: that keeps it if the extreme cancels, as in a softmax, and changes it otherwise."
-        )
-    if is_total:
-        return ShardingError(
-            f"{cause} combines the examples of the batch{needed}, so microbatches would give another answer. If each "
-            f"microbatch may stand alone, as batch norm usually does, wrap the loss in {wrapped}, which changes it in "
-            "just that way; otherwise remove the pipeline."
-        )
+        fix = f". Write it for one example under vmap, or wrap {wrap('the test only skips needless work')}"
+        return "decides by all the examples of the batch at once", fix
     if cause.regions:
-        return ShardingError(
-            f"{cause} goes through the batch's rows in turns that meshpar cannot part into {slices} microbatches"
-            f"{needed}. Wrap the loss in {wrapped}: that keeps it if no turn depends on another, and changes it "
-            "otherwise."
+        does = f"goes through the batch's rows in turns that meshpar cannot part into {slices} microbatches"
+        return does, f". Wrap {wrap('no turn depends on another')}"
+    if is_total and cause.name in ("reduce_max", "reduce_min"):
+        fix = f". Take it for each example, or wrap {wrap('the extreme cancels within each example')}"
+        return "takes the extreme of the whole batch", fix
+    if is_total:
+        return "combines the examples of the batch", (
+            ", so microbatches would give another answer. If each microbatch may stand alone, as batch norm usually "
+            f"does, wrap the loss in {wrapped}, which changes it in just that way; otherwise remove the pipeline."
         )
     if cause.name == "reshape":
-        return ShardingError(
-            f"{cause} makes {list(cause.outputs[0].unpadded_shape)} of {list(cause.inputs[0].unpadded_shape)}, in "
-            f"groups that {slices} microbatches cannot share out{needed}. Choose a number of microbatches that "
-            f"divides theirs. {wrapped} would form other groups, which changes the loss if the rows of a group meet."
+        old, new = (list(value.unpadded_shape) for value in (cause.inputs[0], cause.outputs[0]))
+        return f"makes {new} of {old}, in groups that {slices} microbatches cannot share out", (
+            f". Choose a number of microbatches that divides the groups of every such reshape. {wrapped} would form "
+            "other groups, which changes the loss if the rows of a group meet."
         )
     if cause.title.startswith(_REGROUPING):
-        return ShardingError(
-            f"{cause} orders or picks the batch's rows across microbatches{needed}. Wrap the loss in "
-            f"{wrapped}: that keeps it if the rows are only regrouped and put back, as a dropless mixture of experts "
-            "does, and changes it otherwise."
-        )
-    return ShardingError(
-        f"{cause} takes the batch's rows by their place, across microbatches{needed}. Put rows that belong together "
-        f"side by side, as in s[::2] - s[1::2] or s.reshape(-1, group). {wrapped} runs it too, but on each slice "
-        "of the batch alone, which changes the loss if other rows then meet, as in s[:n] - s[n:]."
+        condition = "the rows are only regrouped and put back, as in a dropless mixture of experts"
+        return "orders, counts or picks the batch's rows across microbatches", f". Wrap {wrap(condition)}"
+    return "takes the batch's rows by their place, across microbatches", (
+        ". Put rows that belong together side by side, as in s[::2] - s[1::2]; shift tokens before they are flattened; "
+        f"and make chunks by a reshape, or along the positions. {wrapped} works on each slice of the batch alone, "
+        "which changes the loss if other rows then meet, as in s[:n] - s[n:]."
     )
