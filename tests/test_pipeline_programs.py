@@ -251,3 +251,10 @@ def test_a_refusal_says_what_per_microbatch_would_do(loss, message):
     with pytest.raises(mp.ShardingError, match=rf"test_pipeline_programs\.py:\d+.*{message}") as refusal:
         mp.jit(jax.grad(loss), grid(pp=2), pipeline=mp.Pipeline(2)).plan(PARAMS, normal(16, 8))
     assert "another answer" not in str(refusal.value)
+
+
+def test_a_map_over_examples_in_one_microbatch():
+    def predict(params, batch):
+        return lax.map(lambda x: jnp.cumsum(x @ params[1], 0), batch @ params[0]) @ params[2]
+
+    assert all(stage.flops for stage in check(predict, normal(4, 4, 8), {"pp": 3}, 1).stages)

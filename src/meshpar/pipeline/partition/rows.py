@@ -100,7 +100,7 @@ class _Rows:
         slices, length = self._grid.sizes[-1], op.params["length"]
         ways = slices * self._devices
         can_batch = all(can_be_batched(inner, self._rules) for inner in op.regions[0].walk())
-        divides = not (length % ways or self._examples % ways)
+        divides = ways > 1 and not (length % ways or self._examples % ways)
         if can_batch and (op in self._in_stages or (divides and length == ways)):
             return partial(respelled, op, _all_at_once)
         if can_batch and divides:
