@@ -315,7 +315,7 @@ LAYERS = {
 
 
 def _pairs(x, g):
-    return x if len(x) % 2 else jnp.repeat(x[::2] - jnp.sin(x[1::2] @ g.w), 2, 0)
+    return jnp.sin(x) if len(x) % 2 else jnp.repeat(x[::2] - jnp.sin(x[1::2] @ g.w), 2, 0)
 
 
 def _token_chunks(x, g):
