@@ -14,7 +14,7 @@ from meshpar.layout.grid import Axes
 from meshpar.layout.layout import Choice, Layout, Partial
 from meshpar.layout.route import Hop
 from meshpar.layout.traffic import Transfer
-from meshpar.rules import Rule
+from meshpar.rules.rule import Implementation, Rule
 
 
 @dataclass(eq=False, slots=True)
@@ -106,6 +106,9 @@ class Run:
     body: Program | None = None
     """If the op was traced again at a device's shapes, this is what the device runs."""
     footprint: Footprint | None = None
+    implementation: Implementation | None = None
+    scratch: int = 0
+    """The bytes that its implementation holds."""
 
     @property
     def site(self) -> Site:

@@ -50,6 +50,7 @@ def _holdings(program: Program, sizes: Sizes, reused: frozenset[Buffer], carried
             inner, inside[i] = max(((max(h.timeline, default=0), h.at_peak) for h in regions), key=lambda pair: pair[0])
             if instr.footprint:  # Its results are made of its own buffers.
                 inner = max(inner + instr.footprint.nbytes - written, 0)
+        inner += instr.scratch if isinstance(instr, Run) else 0
         # A fusion or a scatter writes over an operand of its result's size that nothing reads later.
         overwrites = isinstance(instr, Run) and (instr.op.name.startswith("scatter") or not needs_buffers(instr))
         in_place = overwrites and any(local_bytes(buffer, sizes) == written for buffer in dying if buffer in sources)

@@ -11,7 +11,7 @@ from meshpar.cost.work import global_flops
 from meshpar.graph.effort import Effort, effort, is_trivial
 from meshpar.graph.ir import WHILE, Op, Value
 from meshpar.graph.ports import total_work, turns
-from meshpar.hardware.hardware import Hardware
+from meshpar.hardware.hardware import Hardware, chip_of
 from meshpar.layout.grid import Axes, Grid, Shape
 from meshpar.layout.layout import Layout, shard_count
 from meshpar.layout.levels import in_two_levels
@@ -55,6 +55,9 @@ class Prices:
             return LOCAL_BYTE * sum(results or operands)
         return max(FLOP * local.flops, TOUCHED_BYTE * _unfused_bytes(local.op, operands, results))
 
+    def of_implementation(self, local: Local, work: float, sends: float) -> float:
+        return work + sends + LOCAL_BYTE * local.scratch
+
     def of_transfer(self, transfer: Transfer) -> float:
         return transfer.times * (transfer.bytes_sent + LAUNCH)
 
@@ -90,6 +93,7 @@ class TimePrices(Prices):
         """With `may_lend`, a value is the same along each axis that its layout calls replicated."""
         super().__init__(grid)
         self.network, self._roofline = Network(hardware, grid), Roofline(hardware)
+        self._overlap = chip_of(hardware).efficiency.overlap
         self._lendable: Axes = tuple(axis for axis in self.network.inner if may_lend and axis not in grid.mpmd)
         self._ways, self._ways_of = functools.cache(self._find_ways), functools.cache(self._find_ways_of)
         self.dearest_byte = max((self.network.tariff(ALL_GATHER, (axis,)).per_byte for axis in grid.devices), default=0)
@@ -105,6 +109,10 @@ class TimePrices(Prices):
             flops = Local.unsplit(local.op, local.rule).flops / local.ways if local.rule.body else local.flops
             return self._roofline.seconds(local.op, flops, touched)
         return _unfused_bytes(local.op, operands, results) * self._roofline.per_byte
+
+    def of_implementation(self, local: Local, work: float, sends: float) -> float:
+        overlaps = local.implementation is not None and local.implementation.overlaps
+        return work + sends - overlaps * self._overlap * min(work, sends)
 
     def of_transfer(self, transfer: Transfer) -> float:
         return transfer.times * self.network.seconds(transfer.kind, transfer.axes, transfer.bytes_sent)

@@ -137,7 +137,11 @@ class Replayer:
             return [Event(COMPUTE, instr.op.name, instr, count * inner.seconds, inner, count)]
         self.kernel_seconds[instr] = seconds = self._roofline.seconds(instr.op, instr.flops, *access)
         sent = [self._sending(instr, transfer, transfer.times) for transfer, _ in instr.transfers]
-        return [*sent, Event(COMPUTE, instr.op.name, instr, seconds)]
+        work = Event(COMPUTE, instr.op.name, instr, seconds)
+        if not (instr.implementation and instr.implementation.overlaps):
+            return [*sent, work]
+        beside = self._scheduled([Task(event) for event in (work, *sent)])
+        return [work._replace(seconds=beside.seconds, inner=beside)]
 
     def _sending(self, run: Run, transfer: Transfer, times: int) -> Event:
         seconds = self.network.seconds(transfer.kind, transfer.axes, transfer.bytes_sent)

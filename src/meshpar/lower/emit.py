@@ -69,7 +69,7 @@ def run_op(run: Run, operands: list[Any], device: Device) -> Sequence[Any]:
         return run_control(op, operands, regions)
     if op.name == "dot_general" and device.platform != "gpu":
         return multiply_untransposed(op, operands)
-    results = Local(op, run.rule, run.choices, device).run(*starts_in_range(op, operands))
+    results = Local(op, run.rule, run.choices, device, run.implementation).run(*starts_in_range(op, operands))
     if op.name == "fft" and device.platform == "cpu":
         return list(map(row_major, results))
     return lax.optimization_barrier(results) if needs_barriers(op) else results

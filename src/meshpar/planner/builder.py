@@ -102,9 +102,10 @@ class _Builder:
         operands = self._operands(op, [(node, i) for i in range(len(op.inputs))])
         local, results = self._solution.locals[node], list(map(self._define, op.outputs))
         body = _unsplit(node.rule.body(local), Rules()) if node.rule.body else None
-        choices, _, _, transfers = self._solution.chosen[node]
-        sent = [(transfer, op.site) for transfer in transfers]
-        return Run(local.op, operands, results, node.rule, choices, sent, flops=local.flops, body=body)
+        sent = [(transfer, op.site) for transfer in self._solution.chosen[node].transfers]
+        run = Run(local.op, operands, results, node.rule, local.choices, sent, flops=local.flops, body=body)
+        run.implementation, run.scratch = local.implementation, round(local.scratch)
+        return run
 
     def _control(self, op: Op) -> Run:
         solution = self._solution

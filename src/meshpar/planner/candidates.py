@@ -81,6 +81,12 @@ class Candidates:
             found[node] = enumerator.of(node, tuple(map(tuple, choices)), pinned, twin, self.only_moving(node))
         return found
 
+    def has_implementations(self, node: Node) -> bool:
+        """Whether an axis reached a factor along which the op has some."""
+        return bool(node.rule.implementations) and any(
+            node.rule.implementations_under(along)[0] for along in self._splits[node]
+        )
+
     def only_moving(self, node: Node) -> Axes:
         """The axes that split the node only if they move."""
         return tuple(axis for axis, own in self.moved.get(node, {}).items() if self._splits[node][axis] == [None, *own])

@@ -38,6 +38,8 @@ def held_layout(node: Node, strategy: Strategy) -> Layout:
 
 
 def held_bytes(node: Node, strategy: Strategy, grid: Grid) -> float:
+    if node.rule.implementations:
+        return local_of(node, strategy, grid).scratch
     value = (node.writes if _holds_written(node) else node.reads)[0]
     return value.nbytes / shard_count(held_layout(node, strategy), grid.sizes)
 
@@ -58,7 +60,8 @@ def _own_price(node: Node, strategy: Strategy, may_repeat: bool, prices: Prices)
     )
     local = local_of(node, strategy, grid) if node.kind is Kind.OP else None
     cost = prices.of_op(local, operands, results, may_repeat)
-    cost += sum(map(prices.of_transfer, strategy.transfers))
+    sends = sum(map(prices.of_transfer, strategy.transfers))
+    cost = prices.of_implementation(local, cost, sends) if local and local.implementation else cost + sends
     if node.port and node.crossing:
         outside = (strategy.reads if node.port.enters else strategy.writes)[0]
         cost += prices.of_delivery(node.reads[0].nbytes * node.crossing.sent(outside, grid))

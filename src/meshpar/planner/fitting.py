@@ -40,11 +40,12 @@ Ports = dict[Node, bool | None]
 def holding_ports(candidates: Candidates, weights: Wishes) -> Ports:
     """The ports at which a weight, a gradient or a stack of saved activations lies for as long as a loop runs.
 
-    State that an axis could move to split, such as a cache, is held all through the step.
+    State that an axis could move to split, such as a cache, is held all through the step. An op with several
+    implementations holds their scratch.
     """
     found: Ports = {}
     for node in candidates.graph.nodes:
-        if node.kind is Kind.ARGUMENT and node in candidates.moved:
+        if (node.kind is Kind.ARGUMENT and node in candidates.moved) or candidates.has_implementations(node):
             found[node] = None
         if node.port is None or node.op is None:
             continue

@@ -21,7 +21,7 @@ def locals_of(strategies: Mapping[Node, Strategy], grid: Grid) -> dict[Node, Loc
 
 def check(ops: Iterable[Local]) -> None:
     # Ops that are alike share their rule.
-    for local in {(local.rule, local.choices): local for local in ops if local.ways > 1}.values():
+    for local in {(local.rule, local.choices, local.implementation): local for local in ops if local.ways > 1}.values():
         _check_shapes(local)
 
 

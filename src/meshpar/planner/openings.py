@@ -165,4 +165,5 @@ def _is_slice(node: Node) -> bool:
 def shared_factors(node: Node) -> set[int]:
     """The factors that all of an op's arrays have, such as the batch of a batched matmul."""
     tensors = [sum(dims, ()) for dims in (*node.rule.operands, *node.rule.results) if dims]
-    return set(range(len(node.rule.sizes))).intersection(*tensors)
+    shared = set(range(len(node.rule.sizes))).intersection(*tensors)
+    return shared - node.rule.exchanged if node.rule.implementations else shared

@@ -16,6 +16,7 @@ from meshpar.layout.spec import is_expressible
 from meshpar.layout.traffic import Transfer
 from meshpar.planner.strategy_graph import Kind, Node
 from meshpar.rules import Local, Unsupported
+from meshpar.rules.rule import Implementation
 from meshpar.spmd.count import transfers_in
 from meshpar.spmd.device import Device
 
@@ -31,6 +32,7 @@ class Strategy(NamedTuple):
     writes: tuple[Layout, ...]
     transfers: tuple[Transfer, ...] = ()
     """The op itself sends these, such as its halos."""
+    implementation: Implementation | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,12 +130,15 @@ class Enumerator:
             elif not (rule.communicates or any(split and split.dim in rule.exchanged for split in as_splits)):
                 yield strategy
             elif is_contiguous(as_splits, grid.sizes, rule.exchanged):
-                with contextlib.suppress(Unsupported):
-                    yield strategy._replace(transfers=self._exchanges(node, strategy))
+                for one in (strategy._replace(implementation=own) for own in rule.implementations_under(chosen)):
+                    with contextlib.suppress(Unsupported):
+                        yield one._replace(transfers=self._exchanges(node, one))
 
     def _exchanges(self, node: Node, strategy: Strategy) -> tuple[Transfer, ...]:
         """Traces the local form, so that its cost is what it does."""
-        if not (node.rule.local or node.rule.communicates) or any(value.dtype is None for value in node.reads):
+        if not (node.rule.local or node.rule.communicates or strategy.implementation) or any(
+            value.dtype is None for value in node.reads
+        ):
             return ()
         return transfers_in(local_of(node, strategy, self._grid).trace(), self._grid)
 
@@ -147,4 +152,5 @@ def _crossed(strategy: Strategy, port: Port, crossing: Crossing, grid: Grid) -> 
 
 def local_of(node: Node, strategy: Strategy, grid: Grid) -> Local:
     """The node's op as a device runs it. Along the axis in time, it is at the first index."""
-    return Local(cast(Op, node.op), node.rule, strategy.choices, Device(grid, 0, node.in_branch and bool(grid.mpmd)))
+    device = Device(grid, 0, node.in_branch and bool(grid.mpmd))
+    return Local(cast(Op, node.op), node.rule, strategy.choices, device, strategy.implementation)

@@ -1,16 +1,21 @@
 """Fused attention: `mp.attention`, and cuDNN's as JAX calls it.
 
 Both split by batch and by heads. The query's heads are `(h g)`: key heads, and the queries that share each. Splitting
-`g` leaves the keys whole and their gradients partial.
+`g` leaves the keys whole and their gradients partial. `mp.attention` splits along positions too.
 """
 
 import math
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+
 from meshpar.graph.ir import Op, Value
 from meshpar.layout.layout import Partial
 from meshpar.ops.attention.options import Window
+from meshpar.ops.attention.parts import no_document
 from meshpar.rules.padded import Padded
+from meshpar.rules.positions import MOVED, along_positions
 from meshpar.rules.registry import rule
 from meshpar.rules.rule import Flops, Local, Product, Rule, make_rule, no_dim
 
@@ -39,20 +44,36 @@ def _flops(window: Window, queries: int, keys: int, matmuls: int) -> Flops:
 def _attention(op: Op) -> Rule:
     query, key = op.inputs[:2]
     batch, heads = list(range(len(query.shape) - 3)), _query_heads(query.shape[-2], key.shape[-2])
-    q, k, log_sum = [*batch, None, heads, None], [*batch, None, "h", None], [*batch, heads, None]
+    window, length = op.params["options"].window, query.shape[-3]
+    # Queries that see all of some other keys are just a batch.
+    own, seen = ("t", "t") if length == key.shape[-3] else ("q" if window == (None, None) else None, None)
+    q, k, log_sum = [*batch, own, heads, None], [*batch, seen, "h", None], [*batch, heads, own]
     is_forward = op.name == "attention"
     operands, results = ([q, k, k], [q, log_sum]) if is_forward else ([q, k, k, q, log_sum, q], [q, k, k])
-    operands += [[*batch, None]] * (len(op.inputs) - len(operands))
+    operands += [[*batch, own]] * (len(op.inputs) - len(operands))
     matmuls = _FORWARD_MATMULS if is_forward else _BACKWARD_MATMULS
-    flops = _flops(op.params["options"].window, query.shape[-3], key.shape[-3], matmuls)
-    backward: dict[str, Any] = {} if is_forward else {"summed": ["g"], "recomputed": _RECOMPUTED}
-    return make_rule(op, operands, results, heavy=True, flops=flops, unpadded=["g"], padded=_attend_rows, **backward)
+    facts: dict[str, Any] = {} if is_forward else {"summed": ["g", "q"], "recomputed": _RECOMPUTED}
+    facts |= {"flops": _flops(window, length, key.shape[-3], matmuls), "unpadded": ["g"], "padded": _attend_rows}
+    if seen:
+        facts |= {"implementations": along_positions(window, length, matmuls), "moved": MOVED}
+    return make_rule(op, operands, results, heavy=True, exchanged=["t"], positional=["t"], **facts)
 
 
 def _attend_rows(padded: Padded, *operands: Value) -> list[Value]:
-    """A kernel may take addresses from the segments, so their padding must be sound."""
-    is_index = [x.dtype.kind in "iu" for x in operands]
-    return padded.bind(*(padded.masked(x, i, 0, padded.dims(i)) if is_index[i] else x for i, x in enumerate(operands)))
+    """Keys that are padding lie after every query, so a causal mask hides them. Otherwise they are a document apart.
+
+    A kernel may take addresses from the segments, so their padding must be sound along the batch too.
+    """
+    count = 3 if padded.op.name == "attention" else 6
+    arrays, segments = padded.neutral(operands[:count], 0), list(operands[count:])
+    if (
+        not segments
+        and padded.op.params["options"].window.right != 0
+        and set(padded.dims(1)) & {len(arrays[1].shape) - 3}
+    ):
+        segments = padded.spell(lambda: jnp.zeros(arrays[0].shape[:-2], np.int32))
+    dims = [dim for dim in padded.dims(0) if dim < len(arrays[0].shape) - 2]
+    return padded.bind(*arrays, *(padded.masked(ids, 0, no_document(ids.dtype), dims) for ids in segments))
 
 
 class _Cudnn:

@@ -61,7 +61,7 @@ class Padded:
         key = (x, padding, fill if isinstance(fill, Value) else repr(fill), site.phase, site.labels)
         if key not in self.masks:
             self.masks[key] = x.like()
-            self.masks[key].extents = extents
+            self.masks[key].extents = extents[: len(x.shape)]
             self.ops.append(Op(MASK, [x, _scalar(fill, x)], [self.masks[key]], {"padding": padding}, site))
         return self.masks[key]
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,7 @@ class Local:
     rule: Rule
     choices: tuple[Choice, ...]
     device: Device
+    implementation: Implementation | None = None
 
     @classmethod
     def unsplit(cls, op: Op, rule: Rule) -> Local:
@@ -72,11 +73,18 @@ class Local:
 
     @property
     def flops(self) -> float:
-        return self.rule.flops(self) if self.rule.flops else 0
+        flops = (self.implementation and self.implementation.flops) or self.rule.flops
+        return flops(self) if flops else 0
+
+    @property
+    def scratch(self) -> float:
+        return self.implementation.scratch(self) if self.implementation else 0
 
     def run(self, *operands: Any) -> Sequence[Array]:
         """The results' shards, from the operands' shards."""
         rule, plain = self.rule, partial(apply_on, self.device)
+        if self.implementation is not None:
+            return self.implementation.local(self, *operands)
         if rule.body is not None:
             return evaluate(rule.body(self), operands, plain)
         if rule.local is not None and (rule.once or any(isinstance(choice, SplitFactor) for choice in self.choices)):
@@ -111,6 +119,19 @@ LocalForm = Callable[..., Sequence[Array]]
 PaddedForm = Callable[..., Sequence[Value]]
 """Takes a `Padded` and the padded operands, and returns the padded results."""
 Flops = Callable[[Local], float]
+
+
+class Implementation(NamedTuple):
+    """One way to run an op while an exchanged factor is split."""
+
+    name: str
+    local: LocalForm
+    scratch: Callable[[Local], float]
+    """A device holds this many bytes while it runs, beside its operands and results."""
+    overlaps: bool = False
+    """Its collectives run beside its work."""
+    flops: Flops | None = None
+    """If they differ from the rule's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,6 +180,10 @@ class Rule:
     """How the op runs on padded operands, if binding it to them is not enough."""
     by_rows: bool = False
     """Where its factors are equal parts of a dimension, its padded form can also take that dimension as plain rows."""
+    implementations: tuple[Implementation, ...] = ()
+    """While an exchanged factor is split, the planner chooses one of these in place of `local`."""
+    moved: str | None = None
+    """The name of one more implementation: the axis leaves the exchanged factor for another."""
     limit: str | None = None
     """Why meshpar keeps dimensions replicated that the op itself might split, with a fix."""
 
@@ -199,6 +224,10 @@ class Rule:
     def choice_for(self, operand: int, placement: Placement, size: int) -> Choice:
         """The choice along an axis of `size` under which the op reads `operand` at `placement`, if there is one."""
         return self.factor_at(self.operands[operand], placement, size) if isinstance(placement, Split) else placement
+
+    def implementations_under(self, choices: Sequence[Choice]) -> Sequence[Implementation | None]:
+        exchanges = any(isinstance(choice, SplitFactor) and choice.factor in self.exchanged for choice in choices)
+        return (exchanges and self.implementations) or [None]
 
     def can_split(self, factor: int, outer: int, size: int) -> bool:
         return factor not in self.replicated and self.sizes[factor] % (outer * size) == 0

@@ -43,5 +43,7 @@ def _transfers(block: Block, named: Mapping[str, Axes], grid: Grid, count: int) 
             yield from _transfers(region, named, grid, count * turns(op))
         if kind := _KINDS.get(op.name):
             axes = tuple(axis for name in axis_names(op.params) for axis in named.get(name, ()))
+            groups = op.params.get("axis_index_groups")
+            rate = sent_per_byte(kind, len(groups[0]) if groups else grid.size(axes))
             for value in op.inputs if axes else ():
-                yield Transfer(kind, axes, value.shape, value.nbytes * sent_per_byte(kind, grid.size(axes)), count)
+                yield Transfer(kind, axes, value.shape, value.nbytes * rate, count)

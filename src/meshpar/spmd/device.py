@@ -82,11 +82,16 @@ class Device:
         return gathered if axes == tuple(sorted(axes)) else gathered[self.in_mesh_order(axes)]
 
     def join(self, x: Array, axes: Axes, dim: int) -> Array:
-        """Every device's `x`, end to end along `dim`. `axes` are in mesh order."""
+        """Every device's `x`, end to end along `dim`."""
+        if axes != tuple(sorted(axes)):
+            return lax.collapse(jnp.moveaxis(self.all_gather(x, axes), 0, dim), dim, dim + 2)
         return lax.all_gather(x, self._names(axes), axis=dim, tiled=True)
 
     def reduce_scatter(self, x: Array, axes: Axes, dim: int) -> Array:
-        """This device's block, along `dim`, of the sum of every device's `x`. `axes` are in mesh order."""
+        """This device's block, along `dim`, of the sum of every device's `x`."""
+        if axes != tuple(sorted(axes)):
+            blocks = jnp.split(x, self.grid.size(axes), dim)
+            x = jnp.concatenate([blocks[i] for i in np.argsort(self.in_mesh_order(axes))], dim)
         return lax.psum_scatter(_summable(x), self._names(axes), scatter_dimension=dim, tiled=True).astype(x.dtype)
 
     def all_to_all(self, x: Array, axes: Axes) -> Array:
@@ -100,6 +105,15 @@ class Device:
             return self.all_gather(x, axes)[self.pick([sources.get(i, i) for i in range(self.grid.size(axes))], axes)]
         number = self.in_mesh_order(axes).tolist()
         return lax.ppermute(x, self._names(axes), [(number[source], number[to]) for source, to in pairs])
+
+    def mirror(self, x: Array, axes: Axes) -> Array:
+        """The `x` of the device that is as far from the other end of `axes`."""
+        count, number = self.grid.size(axes), self.in_mesh_order(axes).tolist()
+        if not self.in_branch or count % 2:
+            return self.permute(x, axes, [(i, count - 1 - i) for i in range(count)])
+        pairs = [[number[i], number[count - 1 - i]] for i in range(count // 2)]
+        both = lax.all_gather(x, self._names(axes), axis_index_groups=pairs)
+        return jnp.where(2 * self.index(axes) < count, both[1], both[0])
 
     def in_mesh_order(self, axes: Axes) -> np.ndarray:
         """For each device along `axes`, its number when they are sorted."""

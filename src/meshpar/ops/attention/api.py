@@ -141,9 +141,5 @@ def _check_implementation(query: Array, key: Array, has_segments: bool, options:
     if name is not None and name not in IMPLEMENTATIONS:
         raise ShardingError(f"{subject}: implementation is {name!r}; give None, or one of {list(IMPLEMENTATIONS)}.")
     types = [jax.ShapeDtypeStruct((math.prod(x.shape[:-3]), *x.shape[-3:]), x.dtype) for x in (query, key)]
-    if name == "cudnn":
-        obstacle = fused.cudnn_obstacle(types[0], types[1], has_segments, options)
-    else:
-        obstacle = fused.splash_obstacle(*types) if name == "pallas" else None
-    if obstacle:
+    if obstacle := fused.obstacle(types[0], types[1], has_segments, options):
         raise ShardingError(f"{subject}: implementation={name!r} does not fit, since {obstacle}; leave it None.")

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from meshpar.ops.attention.options import Options
+from meshpar.ops.attention.options import Options, Segments
 
 BLOCK = 512
 
@@ -36,13 +36,13 @@ def _joined(blocks: Array, length: int) -> Array:
 class _Scores:
     """The masked scores, by block of queries and block of keys."""
 
-    def __init__(self, query: Array, key: Array, segment_ids: Array | None, options: Options) -> None:
+    def __init__(self, query: Array, key: Array, segment_ids: Segments, options: Options) -> None:
         self.query_length, self.key_length, self.key_heads = query.shape[1], key.shape[1], key.shape[2]
         self.rows, self.columns = _block_size(self.query_length), _block_size(self.key_length)
         self.left, self.right = options.window.bounds(self.query_length, self.key_length)
         self.dtype, self.scale = jnp.promote_types(query.dtype, np.float32), options.scale
         self.queries, self.keys = self.by_query(query), _in_blocks(key, self.columns)
-        self._segments = None if segment_ids is None else _in_blocks(segment_ids, self.rows)
+        self._segments = segment_ids and list(map(_in_blocks, segment_ids, (self.rows, self.columns)))
 
     def by_query(self, x: Array) -> Array:
         """Blocks of `x`, with its heads in groups."""
@@ -63,11 +63,11 @@ class _Scores:
         seen = (row - self.left <= column) & (column <= row + self.right)
         seen &= (row < self.query_length) & (column < self.key_length)
         if self._segments is not None:
-            seen &= self._segments[i][:, None, None, :, None] == self._segments[j][:, None, None, None, :]
+            seen &= self._segments[0][i][:, None, None, :, None] == self._segments[1][j][:, None, None, None, :]
         return jnp.where(seen, self.scale * self.multiply("bthgd,bshd->bhgts", self.queries[i], self.keys[j]), -np.inf)
 
 
-def forward(query: Array, key: Array, value: Array, segment_ids: Array | None, options: Options) -> tuple[Array, Array]:
+def forward(query: Array, key: Array, value: Array, segment_ids: Segments, options: Options) -> tuple[Array, Array]:
     """The output, and the log-sum-exp of the scores as [batch, head, position]."""
     scores = _Scores(query, key, segment_ids, options)
     values, batch = _in_blocks(value, scores.columns), len(query)
@@ -86,7 +86,7 @@ def forward(query: Array, key: Array, value: Array, segment_ids: Array | None, o
         lowest = jnp.full(shape, jnp.finfo(scores.dtype).min, scores.dtype)
         start = lowest, jnp.zeros(shape, scores.dtype), jnp.zeros((*shape, value.shape[3]), scores.dtype)
         highest, total, mixed = lax.fori_loop(*scores.keys_seen_by(i), add_keys, start)
-        total = jnp.where(total == 0, 1, total)  # Only the padding sees no key.
+        total = jnp.where(total == 0, 1, total)  # Padding sees no key, and a query may see none in one part.
         output = (mixed / total[..., None]).astype(query.dtype)
         return jnp.moveaxis(output, 3, 1), jnp.moveaxis(highest + jnp.log(total), 3, 1)
 
@@ -102,7 +102,7 @@ def backward(
     output: Array,
     log_sum: Array,
     cotangent: Array,
-    segment_ids: Array | None,
+    segment_ids: Segments,
     options: Options,
 ) -> tuple[Array, Array, Array]:
     """The gradients of the query, the key and the value."""

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from meshpar import residuals
-from meshpar.ops.attention.options import Options
+from meshpar.ops.attention.options import Options, Segments
 
 _LANES, _LARGEST_BLOCK = 128, 512
 _KERNEL_CALLS = ("pallas_call", "dot_product_attention_fwd_wrapper")
@@ -26,7 +26,7 @@ class Fused(NamedTuple):
     def _laid_out(self, *arrays: Array) -> list[Array]:
         return [x.swapaxes(1, 2) if self.heads_first else x for x in arrays]
 
-    def _twice(self, segment_ids: Array | None, options: Options) -> Callable[..., Any]:
+    def _twice(self, segment_ids: Segments, options: Options) -> Callable[..., Any]:
         """The output both as what is differentiated and as what is returned."""
         return lambda *args: (self.attend(segment_ids, options, *args),) * 2
 
@@ -36,7 +36,7 @@ class Fused(NamedTuple):
         computed = residuals.downstream_of(lambda eqn: eqn.primitive.name in _KERNEL_CALLS, jaxpr)
         return {i: aval.ndim for i, aval in enumerate(jaxpr.out_avals) if computed[i]}
 
-    def forward(self, query: Array, key: Array, value: Array, segment_ids: Array | None, options: Options) -> Any:
+    def forward(self, query: Array, key: Array, value: Array, segment_ids: Segments, options: Options) -> Any:
         fn, args = self._twice(segment_ids, options), self._laid_out(query, key, value)
         output, kept = residuals.forward_pass(fn, args)
         (log_sum,) = (kept[i] for i, rank in self._saved(fn, args).items() if rank == 3)
@@ -50,7 +50,7 @@ class Fused(NamedTuple):
         output: Array,
         log_sum: Array,
         cotangent: Array,
-        segment_ids: Array | None,
+        segment_ids: Segments,
         options: Options,
     ) -> Any:
         fn = self._twice(segment_ids, options)
@@ -85,9 +85,7 @@ def cudnn_obstacle(query: Any, key: Any, has_segments: bool, options: Options) -
     return None
 
 
-def _splash(
-    interpret: bool, segment_ids: Array | None, options: Options, query: Array, key: Array, value: Array
-) -> Any:
+def _splash(interpret: bool, segment_ids: Segments, options: Options, query: Array, key: Array, value: Array) -> Any:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Pallas is slow to import.
 
     shape, (left, right) = (query.shape[2], key.shape[2]), options.window
@@ -98,7 +96,7 @@ def _splash(
     )
     heads = splash.MultiHeadMask([mask] * query.shape[1])
     kernel = splash.make_splash_mha_single_device(heads, block_sizes=blocks, interpret=interpret)
-    segments = None if segment_ids is None else splash.SegmentIds(segment_ids, segment_ids)
+    segments = None if segment_ids is None else splash.SegmentIds(*segment_ids)
     scaled = (query.astype(np.float32) * options.scale).astype(query.dtype)
     return jax.vmap(kernel)(scaled, key, value, segments)
 
@@ -114,3 +112,10 @@ def splash_obstacle(query: Any, key: Any) -> str | None:
     if query.shape[1] % _LANES or key.shape[1] % _LANES:
         return f"the Pallas kernel takes multiples of {_LANES} positions, not {query.shape[1]} and {key.shape[1]}"
     return None
+
+
+def obstacle(query: Any, key: Any, has_segments: bool, options: Options) -> str | None:
+    """Why the kernel that `options` asks for cannot take operands of these types, if it cannot."""
+    if options.implementation == "cudnn":
+        return cudnn_obstacle(query, key, has_segments, options)
+    return splash_obstacle(query, key) if options.implementation == "pallas" else None

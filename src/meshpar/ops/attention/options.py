@@ -3,8 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
+from jax import Array
 
 IMPLEMENTATIONS = ("xla", "cudnn", "pallas")
+Segments = tuple[Array, Array] | None
+"""The documents of the queries, and those of the keys."""
 
 
 class Window(NamedTuple):

@@ -3,8 +3,8 @@
     attention           query, key, value, [segment_ids]                                ->  output, log-sum-exp
     attention_backward  query, key, value, output, log-sum-exp, cotangent, [segment_ids]  ->  three gradients
 
-All have any number of leading batch dimensions. By the time of lowering the platform is known, and so are the shapes
-on one device.
+The keys may have `segment_ids` of their own, after the queries'. All have any number of leading batch dimensions.
+By the time of lowering the platform is known, and so are the shapes on one device.
 """
 
 import functools
@@ -64,7 +64,7 @@ def _lower(primitive: Primitive, platform: str | None, context: Any, *operands: 
 
     def compute(*arrays: Any) -> list[Any]:
         flat = [x.reshape(math.prod(leading), *x.shape[len(leading) :]) for x in arrays]
-        segment_ids = flat[count] if len(flat) > count else None
+        segment_ids = (flat[count], flat[-1]) if len(flat) > count else None
         kernel = _kernel(context, platform, flat[0], flat[1], segment_ids is not None, options)
         run = kernel.forward if primitive is attention_p else kernel.backward
         with jax.default_matmul_precision(options.precision):

@@ -67,7 +67,7 @@ def _signature(program: Program, result_names: Iterable[Hashable] | None = None)
         elif instr.regions:
             how = instr.op.name, tuple(instr.op.params.items()), tuple(map(_signature, instr.regions))
         else:
-            how = instr.op.name == ANNOTATION or instr.rule, instr.choices
+            how = instr.op.name == ANNOTATION or instr.rule, instr.choices, instr.implementation
         steps.append(
             (how, instr.site.x64, bool(instr.site.hints), tuple(map(read, instr.operands)), made(instr.results))
         )
