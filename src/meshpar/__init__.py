@@ -9,6 +9,7 @@ from meshpar.layout.dist_attr import DistAttr
 from meshpar.layout.spec import ANY
 from meshpar.mesh import Group, ProcessMesh, Topology
 from meshpar.ops.attention.api import attention
+from meshpar.ops.experts.api import experts
 from meshpar.pipeline.config import Pipeline
 from meshpar.pipeline.partition.labels import stage
 from meshpar.pipeline.per_microbatch import per_microbatch
@@ -32,6 +33,7 @@ __all__ = [
     "Spread",
     "Topology",
     "attention",
+    "experts",
     "jit",
     "per_microbatch",
     "register_rule",

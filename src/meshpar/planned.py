@@ -18,6 +18,7 @@ from meshpar.hardware.hardware import Hardware
 from meshpar.layout.grid import Grid
 from meshpar.layout.spec import ANY, Spec
 from meshpar.mesh import ProcessMesh
+from meshpar.passes.experts import spread_experts
 from meshpar.passes.ffts import take_ffts_apart
 from meshpar.passes.in_place import keep_rows_in_place
 from meshpar.passes.maps import share_out_maps
@@ -47,6 +48,8 @@ class Config:
     hardware: Hardware | None = None
     revise: Callable[[Annotation], Annotation | None] = lambda annotation: annotation
     """Replaces or drops annotations, wherever they come from, to see what the plan would be then."""
+    excluded: frozenset[str] = frozenset()
+    """No op takes an implementation of these names, unless it has no other."""
 
 
 @dataclass(frozen=True)
@@ -95,16 +98,24 @@ def plan(traced: Traced, config: Config) -> Planned:
     boundary.new_state = {} if pipeline else pair_new_state(traced)
     resolve_split_counts(block, boundary, grid, rules)
     _revise(block, boundary, config.revise, traced.line)
+    spread_experts(block, boundary, batch_params(block, batch), grid, rules)
     if not pipeline:  # A pipeline shares them out among its microbatches.
         share_out_maps(block, boundary, grid, rules)
     take_ffts_apart(block, boundary, grid, rules)
     keep_rows_in_place(block, boundary, grid, rules)
     if not pipeline:
         pad(block, boundary, (), grid, rules)
-        return Planned(traced, config, block, boundary, None, complete(block, boundary, grid, rules, config.hardware))
+        return Planned(
+            traced,
+            config,
+            block,
+            boundary,
+            None,
+            complete(block, boundary, grid, rules, config.hardware, config.excluded),
+        )
     tried = []
     for pipelined in pipelines(block, boundary, batch, pipeline, config.hardware, grid, rules):
-        completion = complete(pipelined.block, boundary, grid, rules, config.hardware)
+        completion = complete(pipelined.block, boundary, grid, rules, config.hardware, config.excluded)
         tried.append(Planned(traced, config, pipelined.plain, boundary, pipelined, completion))
         if not pipelined.has_leaner or _shortfall(tried[-1]) <= 0:
             break

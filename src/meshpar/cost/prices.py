@@ -175,7 +175,7 @@ def rough_price(hardware: Hardware | None) -> Callable[[Op, float, float], float
 
 
 def priced_turns(op: Op) -> int:
-    return WHILE_TURNS if op.name == WHILE else turns(op)
+    return WHILE_TURNS if op.name == WHILE and turns(op) else turns(op)
 
 
 def of_work(op: Op, rules: Rules, roofline: Roofline | None) -> float:

@@ -107,7 +107,7 @@ class Op:
     def title(self) -> str:
         """Its name for the user, who knows an op that drops padding only by the op that needs that."""
         if self.name == MAPPED:
-            return self.params["op"].name
+            return self.params["inner"].op.title
         return self.params.get("reader", self.name) if self.name == RESIZE else self.name
 
     def __str__(self) -> str:

@@ -17,6 +17,20 @@ mapped_p, _row_p = Primitive(MAPPED), Primitive("one_row")
 mapped_p.multiple_results = _row_p.multiple_results = True
 
 
+class Inner:
+    """The op that a mapped op runs. Those that compute the same are equal, so mapped ops can be common subexpressions."""
+
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self._key = op.primitive, op.partitionable, tuple((x.shape, x.dtype) for x in op.inputs), op.params
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Inner) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key[:3])
+
+
 def batchable(block: Block) -> Callable[..., list[Any]]:
     """`block` as a function that keeps its annotations, and that one `vmap` can always take."""
     # JAX batches control flow after it has traced it, which is too late to learn that it cannot.
@@ -27,7 +41,7 @@ def batchable(block: Block) -> Callable[..., list[Any]]:
         with contextlib.suppress(NotImplementedError):
             if op not in stubborn:
                 return op.bind(*operands) if op.name == ANNOTATION else apply(op, operands)
-        return _row_p.bind(*operands, op=op)
+        return _row_p.bind(*operands, inner=Inner(op))
 
     return lambda *args: evaluate(block, args, run)
 
@@ -51,23 +65,25 @@ def by_row(fn: Callable[..., Sequence[Any]], operands: Sequence[Any], has_rows: 
     return lax.map(one, [x if own else None for x, own in zip(operands, has_rows)])
 
 
-def _over_rows(operands: Sequence[Any], dims: Sequence[int | None], *, op: Op) -> tuple[list[Any], list[int]]:
+def _over_rows(operands: Sequence[Any], dims: Sequence[int | None], *, inner: Inner) -> tuple[list[Any], list[int]]:
     leading = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims)]
-    return mapped_p.bind(*leading, op=op, has_rows=tuple(dim is not None for dim in dims)), [0] * len(op.outputs)
+    return mapped_p.bind(*leading, inner=inner, has_rows=tuple(dim is not None for dim in dims)), [0] * len(
+        inner.op.outputs
+    )
 
 
-def _types(*operands: Any, op: Op, has_rows: Sequence[bool] = ()) -> list[Any]:
+def _types(*operands: Any, inner: Inner, has_rows: Sequence[bool] = ()) -> list[Any]:
     rows = [x.shape[0] for x, own in zip(operands, has_rows) if own][:1]
-    return [jax.core.ShapedArray((*rows, *value.shape), value.dtype) for value in op.outputs]
+    return [jax.core.ShapedArray((*rows, *value.shape), value.dtype) for value in inner.op.outputs]
 
 
-def _run(*operands: Any, op: Op, has_rows: Sequence[bool]) -> list[Any]:
-    return by_row(op.bind, operands, has_rows)
+def _run(*operands: Any, inner: Inner, has_rows: Sequence[bool]) -> list[Any]:
+    return by_row(inner.op.bind, operands, has_rows)
 
 
 _row_p.def_abstract_eval(_types)
 batching.primitive_batchers[_row_p] = _over_rows
-mlir.register_lowering(_row_p, mlir.lower_fun(lambda *operands, op: op.bind(*operands)))
+mlir.register_lowering(_row_p, mlir.lower_fun(lambda *operands, inner: inner.op.bind(*operands)))
 mapped_p.def_abstract_eval(_types)
 mapped_p.def_impl(_run)
 mlir.register_lowering(mapped_p, mlir.lower_fun(_run))

@@ -70,8 +70,8 @@ def is_mpmd(op: Op) -> bool:
 
 
 def turns(op: Op) -> int:
-    """How often its regions run. Nobody knows that of a `while`, so all counts are for one turn of it."""
-    return op.params["length"] if op.name in (SCAN, PIPELINE) else 1
+    """How often its regions run. Nobody knows that of a `while`, so counts are for one turn, or for those it expects."""
+    return op.params["length"] if op.name in (SCAN, PIPELINE) else op.params.get("turns", 1)
 
 
 def total_work(op: Op, of_regions: Sequence[float]) -> float:

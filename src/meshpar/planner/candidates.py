@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Container, Hashable
+from dataclasses import replace
 
 from meshpar.annotate.primitive import Role
 from meshpar.cost.network import domain_edge
@@ -15,7 +16,7 @@ from meshpar.planner.constraints import Constraint, constraint_of
 from meshpar.planner.moves import find_moves
 from meshpar.planner.propagate import Mark, Origin, propagate
 from meshpar.planner.spread import Spreading
-from meshpar.planner.strategies import Enumerator, Offered
+from meshpar.planner.strategies import Enumerator, Offered, Strategy
 from meshpar.planner.strategy_graph import Kind, Node, StrategyGraph
 from meshpar.spmd.manual import check_names_inside, grid_axes
 
@@ -67,6 +68,8 @@ class Candidates:
         self._splits = {node: self._splits_of(node) for node in graph.nodes}
         self.moved = find_moves(graph, self._splits, self.marks, self._constraints, hardware)
         self._partials = self._find_partials()
+        self.excluded: frozenset[str] = frozenset()
+        """The names of implementations that are not to be offered."""
 
     def offered(self, loose: Container[Node] = ()) -> Offered:
         """The pieces of an axis that was cut at the edge of a domain choose together, except at the `loose` nodes."""
@@ -79,7 +82,16 @@ class Candidates:
             pinned = tuple((i, found[writer]) for i, writer in self._in_specs_read_by(node))
             twin = None if node in loose else self._twin_in(choices)
             found[node] = enumerator.of(node, tuple(map(tuple, choices)), pinned, twin, self.only_moving(node))
+            if self.excluded and self.has_implementations(node):
+                kept = tuple(one for one in found[node].all if self.implementation_of(node, one) not in self.excluded)
+                found[node] = replace(found[node], all=kept or found[node].all)
         return found
+
+    def implementation_of(self, node: Node, strategy: Strategy) -> str | None:
+        """Its name, if the node has a choice of them."""
+        if strategy.implementation:
+            return strategy.implementation.name
+        return node.rule.moved if self.has_implementations(node) else None
 
     def has_implementations(self, node: Node) -> bool:
         """Whether an axis reached a factor along which the op has some."""

@@ -33,10 +33,12 @@ def complete(
     grid: Grid,
     rules: Rules,
     hardware: Hardware | None,
+    excluded: frozenset[str] = frozenset(),
     bounds: Bounds = Bounds(),  # noqa: B008
 ) -> Completion:
     graph = StrategyGraph(block, boundary, rules)
     candidates, weights = candidates_for(graph, grid, hardware), regather_wishes(graph)
+    candidates.excluded = excluded
     if hardware is None:
         completion = _least_sent(block, candidates, weights, bounds)
     else:

@@ -5,7 +5,7 @@ every split has an origin.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from meshpar.annotate.primitive import Annotation
@@ -141,3 +141,12 @@ def propagate(graph: StrategyGraph, grid: Grid, classes: Classes | None = None) 
         if not marks.cuts:
             return marks
         grid = grid.cut(marks.cuts)
+
+
+def batch_marks(classes: Classes, batch: Sequence[Value], grid: Grid) -> Marks:
+    """Where the rows of a batch lie. An axis of size 1 divides everything, so they need not be padded yet."""
+    marks = Marks(classes, Grid(grid.mesh, (), 1))
+    for param in batch:
+        marks.seed(Origin(None, param, 0), Mark(len(marks.grid.devices), 1), may_slide=False)
+    marks.spread()
+    return marks

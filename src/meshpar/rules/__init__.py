@@ -5,6 +5,7 @@ from meshpar.rules import (  # noqa: F401  (importing a family registers its rul
     contractions,
     effects,
     elementwise,
+    experts,
     indexing,
     linalg,
     manual,

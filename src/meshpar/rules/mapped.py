@@ -7,20 +7,21 @@ from jax import Array
 from meshpar.graph.ir import MAPPED, Op
 from meshpar.graph.mapped import by_row
 from meshpar.layout.layout import SplitFactor
+from meshpar.rules.padded import on_zeros
 from meshpar.rules.registry import Rules, rule
 from meshpar.rules.rule import Local, Rule
 
 
 @rule(MAPPED)
 def _mapped(op: Op) -> Rule:
-    inner, has_rows = Rules().of(op.params["op"]), op.params["has_rows"]
+    inner, has_rows = Rules().of(op.params["inner"].op), op.params["has_rows"]
     rows = len(inner.sizes)
 
     def of_one_row(local: Local) -> Local:
         own = (
             None if isinstance(choice, SplitFactor) and choice.factor == rows else choice for choice in local.choices
         )
-        return Local(op.params["op"], inner, tuple(own), local.device)
+        return Local(op.params["inner"].op, inner, tuple(own), local.device)
 
     def run(local: Local, *operands: Array) -> list[Array]:
         return by_row(of_one_row(local).run, operands, has_rows)
@@ -33,5 +34,6 @@ def _mapped(op: Op) -> Rule:
         flops=inner.flops and (lambda local: local.shape()[0] * of_one_row(local).flops),
         local=run,
         body=None,
-        padded=None,
+        padded=on_zeros,
+        unpadded=frozenset(range(rows)),
     )

@@ -21,7 +21,7 @@ from meshpar.passes.maps import by_device, can_be_batched, has_independent_turns
 from meshpar.passes.simplify import simplify
 from meshpar.pipeline.partition.chunks import Chunks
 from meshpar.pipeline.partition.stacks import rows_of
-from meshpar.planner.propagate import Mark, Marks, Origin, propagate
+from meshpar.planner.propagate import batch_marks, propagate
 from meshpar.planner.strategy_graph import Boundary, StrategyGraph
 from meshpar.rules import Rules
 
@@ -72,11 +72,7 @@ class _Rows:
         sizes, mpmd = annotated.grid.sizes, annotated.grid.mpmd
         splits = (mark for param in cut for mark in annotated.at(param, 0) if mark.axis not in mpmd)
         self._devices = math.lcm(*(outer * sizes[axis] for axis, outer in splits))
-        # An axis of size 1 divides everything, so this follows a batch that is yet to be padded too.
-        self._marks = Marks(annotated.classes, Grid(grid.mesh, (), 1))
-        for param in cut:
-            self._marks.seed(Origin(None, param, 0), Mark(len(self._marks.grid.devices), 1), may_slide=False)
-        self._marks.spread()
+        self._marks = batch_marks(annotated.classes, cut, grid)
         maps = [op for op in block.ops if op.name == SCAN and self._stacks(op) and has_independent_turns(op)]
         holds_model = any(_matmuls(op.regions[0], rules) > 1 for op in maps if not op.site.is_backward)
         self._in_stages = set(maps if grid.mpmd and holds_model else ())

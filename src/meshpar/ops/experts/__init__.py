@@ -1,0 +1,1 @@
+"""Dropless routing to a mixture of experts."""
