@@ -18,7 +18,7 @@ mapped_p.multiple_results = _row_p.multiple_results = True
 
 
 class Inner:
-    """The op that a mapped op runs. Those that compute the same are equal, so mapped ops can be common subexpressions."""
+    """The op that a mapped op runs. Those that compute the same are equal, so that repeated work is found."""
 
     def __init__(self, op: Op) -> None:
         self.op = op
@@ -34,8 +34,8 @@ class Inner:
 def batchable(block: Block) -> Callable[..., list[Any]]:
     """`block` as a function that keeps its annotations, and that one `vmap` can always take."""
     # JAX batches control flow after it has traced it, which is too late to learn that it cannot.
-    inner = (op for control in block.ops for region in control.regions for op in region.walk())
-    stubborn = {op for op in inner if op.primitive and op.inputs and not _takes_vmap(op)}
+    # And where it batches `ragged_dot` at all, its back ends may not take the result.
+    stubborn = {op for op in block.walk() if op.primitive and op.inputs and not _takes_vmap(op)}
 
     def run(op: Op, operands: list[Any]) -> Sequence[Any]:
         with contextlib.suppress(NotImplementedError):

@@ -70,7 +70,7 @@ def is_mpmd(op: Op) -> bool:
 
 
 def turns(op: Op) -> int:
-    """How often its regions run. Nobody knows that of a `while`, so counts are for one turn, or for those it expects."""
+    """How often its regions run. Nobody knows that of a `while`, so it counts once unless it says otherwise."""
     return op.params["length"] if op.name in (SCAN, PIPELINE) else op.params.get("turns", 1)
 
 

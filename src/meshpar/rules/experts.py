@@ -1,4 +1,4 @@
-"""`mp.experts` before it is spread over devices. The rule only carries axes through it, to its tokens and its experts."""
+"""`mp.experts` before it is spread over devices. The rule only carries the axes through it."""
 
 from meshpar.graph.ir import Op
 from meshpar.rules.registry import rule

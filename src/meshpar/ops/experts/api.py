@@ -1,4 +1,4 @@
-"""`experts`: checks its arguments, and inside a step makes them one op, which the planner later spreads over devices."""
+"""`experts`: checks its arguments, and in a step makes them one op, which planning spreads over the devices."""
 
 import math
 import reprlib
@@ -43,8 +43,8 @@ def experts(fn: Callable[..., Any], params: Any, tokens: Any, choices: Any) -> A
     jaxpr, made = jax.make_jaxpr(flat, return_shape=True)(leaves, rows, sizes)
     if not is_array(made) or made.shape[:1] != rows.shape[:1]:
         raise ShardingError(
-            f"{subject}: fn gives {jax.tree.map(np.shape, made)} for rows of shape {rows.shape}; return one array, with "
-            "a row for each of them."
+            f"{subject}: fn gives {jax.tree.map(np.shape, made)} for rows of shape {rows.shape}; return one array, "
+            "with a row for each of them."
         )
     call = Experts(flat, made.shape[1:], made.dtype, subject)
     if mesh is None or not choices.size or jax.sharding.get_abstract_mesh().manual_axes:

@@ -114,7 +114,7 @@ def forward(routing: Routing, tokens: Array, fn: Callable[[Array, Array], Array]
 def backward(
     routing: Routing, tokens: Array, cotangent: Array, pull_back: Callable[..., Sequence[Array]], of_tokens: bool
 ) -> list[Array]:
-    """`pull_back` takes rows, sizes and the cotangent. It gives the rows' gradient if `of_tokens`, then the weights'."""
+    """`pull_back` maps rows, sizes and a cotangent to the rows' gradient, if `of_tokens`, and the weights'."""
 
     def serve(one: Round) -> list[Array]:
         rows = one.dispatch(tokens)
