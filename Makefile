@@ -46,6 +46,8 @@ bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.pipeline
 	$(BIN)/python -m benchmarks.attention
+	$(BIN)/python -m benchmarks.long_context
+	$(BIN)/python -m benchmarks.dropless
 	$(BIN)/python -m benchmarks.two_hosts
 
 # These compile with XLA's GPU and TPU back ends (6 GB and 1.4 GB to install) and need no such hardware.

@@ -32,6 +32,7 @@ class Shape:
     experts: int = 0
     length: int = 8192
     checkpointed: bool = True
+    dropless: bool = False
 
 
 LLAMA_8B = Shape(32, 4096, 14336, 128256)
@@ -87,11 +88,22 @@ def _experts(p: Tree, h: Array, hint: Hint) -> Array:
     return jnp.einsum("gsec,egcd->gsd", (_half(gates)[..., None, None] * slots).sum(2), back).reshape(h.shape)
 
 
-def _layer(hint: Hint, attend: Attend, x: Array, p: Tree) -> tuple[Array, None]:
+def _grouped_mlp(p: Tree, rows: Array, sizes: Array) -> Array:
+    gate, up = (jax.lax.ragged_dot(rows, _half(p[w]), sizes) for w in ("w_gate", "w_up"))
+    return jax.lax.ragged_dot(jax.nn.silu(gate) * up, _half(p["w_down"]), sizes)
+
+
+def _dropless(p: Tree, h: Array, _: Hint) -> Array:
+    gates, choices = jax.lax.top_k(jax.nn.softmax((h @ _half(p["router"])).astype(jnp.float32)), 2)
+    weights = {name: p[name] for name in ("w_gate", "w_up", "w_down")}
+    return (_half(gates)[..., None] * mp.experts(_grouped_mlp, weights, h, choices)).sum(-2)
+
+
+def _layer(hint: Hint, attend: Attend, mlp: Callable[..., Array], x: Array, p: Tree) -> tuple[Array, None]:
     x = hint(x, RESIDUAL)
     x = hint(x + _attention(p, hint(_norm(p["attn_norm"], x), RESIDUAL), hint, attend), RESIDUAL)
     h = hint(_norm(p["mlp_norm"], x), RESIDUAL)
-    return hint(x + (_experts(p, h, hint) if "router" in p else _mlp(p, h, hint)), RESIDUAL), None
+    return hint(x + mlp(p, h, hint), RESIDUAL), None
 
 
 def llama(
@@ -102,7 +114,7 @@ def llama(
     hint: Hint = no_hint,
     attend: Attend = causal_attention,
 ) -> Workload:
-    """The specs follow from the mesh's axes: "fsdp", "dp", "tp", "ep" and "pp"."""
+    """The specs follow from the mesh's axes: "fsdp", "dp", "cp", "tp", "ep" and "pp"."""
 
     def init(_: object) -> tuple[Tree, Tree]:
         layer = {name: jnp.zeros((shape.layers,) * scanned + size) for name, size in _layer_shapes(shape).items()}
@@ -111,7 +123,8 @@ def llama(
         return params, dict.fromkeys(("tokens", "targets"), jnp.zeros((rows, shape.length), jnp.int32))
 
     def loss(params: Tree, batch: Tree) -> Array:
-        x, layer = hint(_half(params["embed"])[batch["tokens"]], RESIDUAL), partial(_layer, hint, attend)
+        mlp = _dropless if shape.dropless else _experts if shape.experts else _mlp
+        x, layer = hint(_half(params["embed"])[batch["tokens"]], RESIDUAL), partial(_layer, hint, attend, mlp)
         layer = jax.checkpoint(layer) if shape.checkpointed else layer
         if scanned:
             x, _ = jax.lax.scan(layer, x, params["layers"])
@@ -129,6 +142,6 @@ def llama(
         "0/layers/*wo": [*stack, tp, fsdp],
         "0/layers/*w_[gu]*": [*stack, *each, fsdp, tp],
         "0/layers/*w_down": [*stack, *each, tp, fsdp],
-        "2/tokens": [tuple(name for name in mesh if name in ("dp", "fsdp", "ep")), None],
+        "2/tokens": [tuple(name for name in mesh if name in ("dp", "fsdp", "ep")), "cp" if "cp" in mesh else None],
     }
     return build("llama", mesh, specs, loss, init)

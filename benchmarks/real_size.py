@@ -35,7 +35,13 @@ class Case(NamedTuple):
     pipeline: mp.Pipeline | None = None
     more_specs: dict[str, Any] | None = None
 
+    @property
+    def has_peer(self) -> bool:
+        """Plain `jax.jit` has no pipeline, no attention along positions and no dropless routing to compare."""
+        return self.pipeline is None and "cp" not in self.mesh and not self.shape.dropless
 
+
+STATE_OVER_CP = {"1": mp.Spread("cp")}
 CASES = {
     "8b_fsdp": Case(LLAMA_8B, {"fsdp": 64}, 64),
     "8b_fsdp_tp": Case(LLAMA_8B, {"fsdp": 32, "tp": 2}, 32),
@@ -44,6 +50,9 @@ CASES = {
     "70b_pipeline": Case(LLAMA_70B, {"pp": 8, "dp": 8, "tp": 8}, 256, True, mp.Pipeline(32), {"1": mp.Spread("dp")}),
     "mixtral": Case(MIXTRAL, {"fsdp": 8, "ep": 8}, 64),
     "8b_accumulation": Case(LLAMA_8B, {"fsdp": 8}, 64, True, mp.Pipeline(8)),
+    "8b_131k": Case(replace(LLAMA_8B, length=2**17), {"cp": 8, "tp": 8}, 1, more_specs=STATE_OVER_CP),
+    "8b_1m": Case(replace(LLAMA_8B, length=2**20), {"cp": 32, "tp": 8}, 1, more_specs=STATE_OVER_CP),
+    "mixtral_dropless": Case(replace(MIXTRAL, dropless=True), {"fsdp": 8, "ep": 8}, 64),
     "8b_pipeline": Case(LLAMA_8B, {"pp": 4, "dp": 4, "tp": 4}, 64, True, mp.Pipeline(16), {"1": mp.Spread("dp")}),
 }
 DEFAULTS = {"h100": list(CASES)[:-1], "tpu": [*list(CASES)[:4], "8b_pipeline"]}
@@ -128,7 +137,7 @@ def measure(name: str, target: str, with_plain: bool, hardware: mp.Hardware | No
     if target == "h100" and (times := times_of(compiled, plan, case)):
         print(f"    {times}", flush=True)
     for label, expert in (("an expert's constraints", True), ("the same annotations", False)):
-        if (expert or target == "h100") and with_plain and case.pipeline is None:
+        if (expert or target == "h100") and with_plain and case.has_peer:
             theirs = plain_figures(case, mesh.to_jax(), args, target, expert)
             ratios = ", ".join(f"{what} {a / b:.2f}" for what, a, b in zip(Figures._fields, ours, theirs) if a == a)
             print(f"    over jax.jit with {label}: {ratios}", flush=True)

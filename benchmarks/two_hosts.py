@@ -12,17 +12,19 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 import meshpar as mp
-from benchmarks import baseline, hosts
+from benchmarks import baseline, dropless, hosts
 from benchmarks.workloads import WORKLOADS, Tree
 
-DEFAULT = ["gpt_dp", "gpt_fsdp", "gpt_fsdp_tp", "llama_scan", "moe_ep"]
-KNOWN = [name for name in WORKLOADS if name in baseline.RULES]
+DROPLESS = "dropless"
+DEFAULT = ["gpt_dp", "gpt_fsdp", "gpt_fsdp_tp", "llama_scan", "moe_ep", DROPLESS]
+KNOWN = [*(name for name in WORKLOADS if name in baseline.RULES), DROPLESS]
 STEPS = 3
 ROW = "{:<16}{:>9}{:>11}{:>10}{:>8}{:>12}{:>10}"
 
@@ -59,6 +61,10 @@ def time_expert(name: str, args: Tree) -> Timing:
 
 def compare(names: list[str], show: Callable[[str], Any]) -> None:
     hardware, ratios, errors = mp.Hardware.measure(), [], []
+    if DROPLESS in names:
+        compare_dropless(show)
+    if not (names := [name for name in names if name != DROPLESS]):
+        return
     show(f"Measured: {hardware!r}")
     show(ROW.format("workload", "seconds", "predicted", "expert's", "ratio", "MB across", "expert's"))
     for name in names:
@@ -74,6 +80,18 @@ def compare(names: list[str], show: Callable[[str], Any]) -> None:
         show(ROW.format(name, *(f"{figure:.2f}" for figure in figures)))
     show(f"Time is {statistics.geometric_mean(ratios):.2f} of the expert's, as a geometric mean.")
     show(f"The predictions are off by {statistics.mean(errors):.0%} on average, and {max(errors):.0%} at most.")
+
+
+def compare_dropless(show: Callable[[str], Any]) -> None:
+    mesh, args = mp.ProcessMesh.grid(ep=8), dropless.arguments()
+    step = mp.jit(partial(dropless.step, mp.experts), mesh, specs=dropless.SPECS, hardware=mp.Hardware.measure())
+    plan = step.plan(*args)
+    by_hand = jax.jit(partial(dropless.step, dropless.by_hand), out_shardings=(plan.shardings[0], None))
+    ours, theirs = timed(step, plan.place(*args)), timed(by_hand, plan.place(*args))
+    show(
+        f"A dropless layer takes {ours.seconds:.2f} s, {ours.seconds / theirs.seconds:.2f} of one sorted by hand under "
+        f"jax.jit; {ours.bytes_across / 1e6:.2f} MB cross, against {theirs.bytes_across / 1e6:.2f}."
+    )
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""A mixture of experts, with the experts split over devices: `python examples/experts.py`.
+"""A dropless mixture of experts, with the experts split over devices: `python examples/experts.py`.
 
 Two specs say where the tokens and the experts lie. The all-to-alls between them are meshpar's.
 """
@@ -11,7 +11,6 @@ import meshpar as mp
 from meshpar.demo.cli import choose_hardware, choose_mesh
 
 GROUPS, TOKENS, WIDTH, HIDDEN, EXPERTS = 8, 32, 32, 256, 8
-CAPACITY = 2 * TOKENS // EXPERTS  # of an expert, in each group; tokens beyond it pass by
 OPTIMIZER = optax.adam(3e-3)
 
 
@@ -22,16 +21,19 @@ def init(key):
     return params, OPTIMIZER.init(params)
 
 
+def feed_forward(weights, rows, sizes):
+    """The rows are sorted by expert, and `sizes` says how many each expert has."""
+    hidden = jax.nn.gelu(jax.lax.ragged_dot(rows, weights["up"], sizes))
+    return jax.lax.ragged_dot(hidden, weights["down"], sizes)
+
+
 def mixture(params, x):
-    """Each token goes to its likeliest expert. Also returns a loss that keeps the experts equally busy."""
-    gates = jax.nn.softmax(x @ params["router"])
-    chosen = jax.nn.one_hot(gates.argmax(-1), EXPERTS, dtype=jnp.int32)
-    seats = jax.nn.one_hot(chosen.cumsum(1) * chosen - 1, CAPACITY)  # [group, token, expert, seat]
-    seated = jnp.einsum("gtes,gtd->egsd", seats, x)
-    hidden = jax.nn.gelu(jnp.einsum("egsd,edh->egsh", seated, params["up"]))
-    answers = jnp.einsum("egsh,ehd->egsd", hidden, params["down"])
-    imbalance = EXPERTS * (gates.mean((0, 1)) * chosen.mean((0, 1))).sum()
-    return x + jnp.einsum("gtes,egsd->gtd", seats * gates[..., None], answers), imbalance
+    """Each token goes to its two likeliest experts. Also returns a loss that keeps the experts equally busy."""
+    likelihoods = jax.nn.softmax(x @ params["router"])
+    gates, choices = jax.lax.top_k(likelihoods, 2)
+    answers = mp.experts(feed_forward, {name: params[name] for name in ("up", "down")}, x, choices)
+    imbalance = EXPERTS * (likelihoods.mean((0, 1)) * jax.nn.one_hot(choices, EXPERTS).mean((0, 1, 2))).sum()
+    return x + (gates[..., None] * answers).sum(-2), imbalance
 
 
 def loss_fn(params, batch):

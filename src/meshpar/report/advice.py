@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from meshpar.cost.traffic import Collective
 from meshpar.graph.ir import SCAN
+from meshpar.graph.reachable import reachable
 from meshpar.mesh.process_mesh import process_count
 from meshpar.pictures.ranks import counted
 from meshpar.planner.strategy_graph import Node
@@ -39,6 +40,7 @@ def advice(summary: Summary) -> list[Advice]:
         _axis_order,
         _schedule,
         _without_rules,
+        _sorted_by_hand,
         _gathers,
         _costly_annotations,
         _replicated,
@@ -71,6 +73,29 @@ def _first_without_rule(summary: Summary, reshard: Reshard) -> Node | None:
     nodes = nearby(summary, summary.planned.completion.needed_by[reshard], onwards=True)
     size = math.prod(reshard.source.value.shape)
     return next((n for n in nodes if n.rule.limit and any(math.prod(v.shape) >= size for v in n.reads)), None)
+
+
+def _sorted_by_hand(summary: Summary) -> Iterator[Advice]:
+    """A `ragged_dot` on rows that a sort along a split dimension put in order."""
+    completion = summary.planned.completion
+    graph, marks = completion.solution.graph, completion.candidates.marks
+
+    def upstream(node: Node) -> list[Node]:
+        writers = (graph.writer[value][0] for value in node.reads if value in graph.writer)
+        return [writer for writer in writers if not writer.rule.heavy]
+
+    matmuls = [node for node in graph.nodes if node.op and node.op.name == "ragged_dot_general"]
+    for sort in (node.op for node in reachable(matmuls, upstream) if node.op and node.op.name == "sort"):
+        if axes := [
+            m.axis for m in marks.at(sort.inputs[0], sort.params["dimension"]) if m.axis in summary.grid.devices
+        ]:
+            text = (
+                f"These tokens are split along {' and '.join(map(repr, summary.grid.describe(sorted(set(axes)))))}, and "
+                "sorting them for ragged_dot takes every token to every device. mp.experts(fn, params, tokens, choices) "
+                "gives the same result, and sends each only to its experts."
+            )
+            yield Advice("Tokens sorted by hand", text, sort.site.line_or(summary.line))
+            return
 
 
 def _gathers(summary: Summary) -> Iterator[Advice]:

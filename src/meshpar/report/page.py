@@ -13,6 +13,7 @@ from meshpar.program import Run
 from meshpar.report import listing, tree
 from meshpar.report.advice import Advice
 from meshpar.report.cards import PHASE_COLOURS, cards, timeline_figure
+from meshpar.report.implementations import Chosen
 from meshpar.report.summary import Summary
 from meshpar.report.units import in_bytes, in_runs, in_seconds, type_text
 from meshpar.source import short_name
@@ -29,11 +30,11 @@ def _title(summary: Summary) -> str:
     return f"{summary.planned.traced.name} on {mesh_text(mesh.dim_names, mesh.shape)}"
 
 
-def document(summary: Summary, advice: list[Advice]) -> str:
-    return page(_title(summary), report(summary, advice))
+def document(summary: Summary, chosen: list[Chosen], advice: list[Advice]) -> str:
+    return page(_title(summary), report(summary, chosen, advice))
 
 
-def report(summary: Summary, advice: list[Advice]) -> Markup:
+def report(summary: Summary, chosen: list[Chosen], advice: list[Advice]) -> Markup:
     groups = summary.groups
     mean = "; sending and work are means over the pipeline's ranks" * bool(summary.grid.mpmd)
     devices = counted(summary.grid.mesh.size, "device") + f" of {summary.hardware}" * bool(summary.hardware)
@@ -41,6 +42,7 @@ def report(summary: Summary, advice: list[Advice]) -> Markup:
         tag("h2", _title(summary)),
         tag("div.dim", f"{devices}. Figures are for one device and step{mean}."),
         cards(summary),
+        [tag("h3", "Implementations"), (tag("div", one.text) for one in chosen)] if chosen else None,
         [tag("h3", "Timeline"), timeline_figure(summary)] if summary.hardware and summary.timeline.seconds else None,
         [tag("h3", "Advice"), map(_advice, advice)] if advice else None,
         [tag("h3", "Costliest collectives"), _collectives(groups[:_COSTLIEST], summary)] if groups else None,

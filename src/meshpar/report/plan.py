@@ -14,6 +14,7 @@ from meshpar.pipeline.build import Stage
 from meshpar.pipeline.schedule.schedule import Schedule
 from meshpar.planned import Planned
 from meshpar.report import activity, advice, page, text, views, why
+from meshpar.report.implementations import Chosen, implementations
 from meshpar.report.summary import Summary
 from meshpar.runtime import placing
 from meshpar.runtime.executable import argument_shardings
@@ -133,13 +134,17 @@ class Plan:
     def _advice(self) -> list[advice.Advice]:
         return advice.advice(self._summary)
 
+    @cached_property
+    def _chosen(self) -> list[Chosen]:
+        return list(implementations(self._summary))
+
     def why(self, path_or_name: str) -> str:
         """How one of `tensors` came by its layout: from which annotation, through which lines, and at what cost."""
-        return why.why(self._summary, path_or_name)
+        return why.why(self._summary, self._chosen, path_or_name)
 
     def to_html(self) -> str:
         """What a notebook shows, as a page of its own that needs no network and runs no script."""
-        return page.document(self._summary, self._advice)
+        return page.document(self._summary, self._chosen, self._advice)
 
     def to_chrome_trace(self) -> str:
         """The predicted step as JSON for Perfetto or chrome://tracing, with a track for each stream."""
@@ -151,12 +156,12 @@ class Plan:
         return activity.trace(self._summary)
 
     def _repr_html_(self) -> str:
-        return page.report(self._summary, self._advice)
+        return page.report(self._summary, self._chosen, self._advice)
 
     def __rich_console__(self, console: Console, strategies: ConsoleOptions) -> RenderResult:
-        return text.lines(self._summary, self._advice, console, strategies.max_width)
+        return text.lines(self._summary, self._chosen, self._advice, console, strategies.max_width)
 
     def __str__(self) -> str:
-        return text.plain(self._summary, self._advice)
+        return text.plain(self._summary, self._chosen, self._advice)
 
     __repr__ = __str__

@@ -11,6 +11,7 @@ from meshpar.planner.constraints import constraint_of
 from meshpar.planner.strategy_graph import Kind, Node
 from meshpar.program import Buffer, Reshard
 from meshpar.report import views
+from meshpar.report.implementations import Chosen
 from meshpar.report.meetings import Claim, Meeting, meetings
 from meshpar.report.origins import Chain, described, is_op
 from meshpar.report.summary import Summary
@@ -26,7 +27,7 @@ class Explanation(str):
         return str(self)
 
 
-def why(summary: Summary, key: str) -> Explanation:
+def why(summary: Summary, chosen: list[Chosen], key: str) -> Explanation:
     tensors = summary.tensors
     name = tensors.key(key)
     buffer, annotation = views.named_buffers(summary.planned)[name]
@@ -35,6 +36,7 @@ def why(summary: Summary, key: str) -> Explanation:
     lines += [
         f"  {line}" for line in (*story.padding(), *story.axes(), *story.moves(), *story.meetings(), *story.reshards())
     ]
+    lines += [f"  {one.text}" for one in chosen if story.reaches(one.nodes)]
     return Explanation("\n".join(map(printable, lines)))
 
 
@@ -59,6 +61,10 @@ class _Story:
                 if alone and node.kind is not Kind.ARGUMENT and len(found) < _MOST_RELATIVES:
                     found += [written for written in node.writes if written not in found]
         return found
+
+    def reaches(self, nodes: list[Node]) -> bool:
+        """Whether an annotation that splits the tensor also reaches one of `nodes`."""
+        return any(self._leaves(node, axis) for node in nodes for axis in self._grid.devices)
 
     def padding(self) -> Iterator[str]:
         for dim, extent in enumerate(self._value.extents):
