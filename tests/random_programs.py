@@ -254,6 +254,16 @@ def _spectral(x, g):
     return jnp.fft.irfftn(jnp.fft.rfftn(x, axes=dims) * (0.5 + 0.25j), [x.shape[d] for d in dims], dims)
 
 
+def _experts(x, g):
+    def fn(w, rows, sizes):
+        return jnp.sin(lax.ragged_dot(rows, w, sizes))
+
+    weights = jnp.stack([g.w * (i - 1.5) for i in range(4)])
+    axes = [name for name in jax.sharding.get_abstract_mesh().axis_names if name != "pp"]
+    weights = mp.shard_tensor(weights, [axes[g.n % len(axes)], mp.ANY, mp.ANY]) if axes and g.n else weights
+    return x + mp.experts(fn, weights, x, jnp.stack([g.ids % 5, jnp.full_like(g.ids, g.n % 2)], -1)).sum(-2) / 2
+
+
 LAYERS = {
     "matmul": lambda x, g: x @ g.w,
     "flat matmul": lambda x, g: (x.reshape(-1, x.shape[2]) @ g.w.T).reshape(x.shape),
@@ -309,6 +319,7 @@ LAYERS = {
     "mirrored": _mirrored,
     "unequal parts": _unequal_parts,
     "chunks": _chunks,
+    "experts": _experts,
     "spectral": _spectral,
     "median": lambda x, g: x * jnp.median(_distinct(x, g), g.dim, keepdims=True) / 20,
 }

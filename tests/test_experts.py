@@ -87,7 +87,7 @@ def test_sizes_that_the_axis_does_not_divide(devices, rows):
 
 
 def test_on_a_topologys_expert_mesh():
-    topology = mp.Topology(8, tp=2, ep=4, etp=2)
+    topology = mp.Topology(8, {"tp": 2, "ep": 4})
 
     def on_expert_mesh(fn):
         def annotated(weights, batch):

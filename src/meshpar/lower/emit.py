@@ -10,13 +10,14 @@ from meshpar.graph.evaluate import at_site, constant, run_control
 from meshpar.graph.ir import PIPELINE, SCAN
 from meshpar.layout.layout import Partial
 from meshpar.layout.route import DEFER
-from meshpar.lower.xla_hints import held_back, multiply_untransposed, needs_barriers, row_major
+from meshpar.lower.xla_hints import multiply_untransposed, needs_barriers, row_major
 from meshpar.pipeline.loop.accumulate import Total, scan_into
 from meshpar.pipeline.loop.executor import run_pipeline
 from meshpar.program import Buffer, Program, Reshard, Run
 from meshpar.rules import Local
 from meshpar.rules.indexing import starts_in_range
 from meshpar.spmd.device import Device
+from meshpar.spmd.ordering import held_back
 from meshpar.spmd.reshard import take_hop
 
 

@@ -98,7 +98,7 @@ class _Spelling(NamedTuple):
             shape
         )
 
-    def __call__(self, tokens: Array, choices: Array, *others: Array) -> list[Array]:
+    def run(self, tokens: Array, choices: Array, *others: Array) -> list[Array]:
         leading, params = choices.ndim - 1, others if self.moving is None else others[:-1]
         weights = [x.reshape(self.shards, -1, *x.shape[1:]) for x in params]
         routing = rounds.Routing(self._grouped(choices, leading), self.shards, weights[0].shape[1])
@@ -150,7 +150,7 @@ def _on_each_shard(fn: Callable[..., list[Array]], weights: Sequence[Array], res
 def _replaced(spellings: dict[Op, _Spelling], op: Op, names: Renaming) -> list[Op]:
     if op not in spellings:
         return [op]
-    block, spelling = import_function(spellings[op], op.inputs), spellings[op]
+    block, spelling = import_function(spellings[op].run, op.inputs), spellings[op]
     pairs = math.prod(digit.size for digit in spelling.digits if digit.role == TOKEN) * op.inputs[1].shape[-1]
     if rounds.capacities(pairs, spelling.shards)[1:]:
         # Under even routing it does not run, and a microbatch need not wait for another's queues.

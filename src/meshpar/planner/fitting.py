@@ -84,14 +84,18 @@ class Fitting:
     def fastest(self) -> Completion:
         """If nothing fits, this is the leanest plan.
 
-        Saved activations are many, so they are priced and gathered again only if no plan fits without that.
+        Saved activations are many, so they are priced and gathered again only if no plan fits without that. Each op
+        then takes its leanest implementation too, however slow.
         """
         best = self._fastest()
-        if best.estimate.fits or not (saved := self._saved_activations()):
+        if best.estimate.fits:
+            return best.completion
+        saved, leanest = self._saved_activations(), {node: True for node in self.ports if node.rule.implementations}
+        if not saved and not leanest:
             return best.completion
         writers = (self.costs.graph.writer[value][0] for value in saved)
-        ports = dict.fromkeys(node for node in writers if node.kind is Kind.OP)
-        leaner = replace(self, weights=dict.fromkeys(saved) | self.weights, ports=ports | self.ports)._fastest()
+        ports = dict.fromkeys(node for node in writers if node.kind is Kind.OP) | self.ports | leanest
+        leaner = replace(self, weights=dict.fromkeys(saved) | self.weights, ports=ports)._fastest()
         is_leaner = leaner.estimate.peak_memory < (1 - _SLIGHT_MEMORY) * best.estimate.peak_memory
         return (leaner if leaner.estimate.fits or is_leaner else best).completion
 

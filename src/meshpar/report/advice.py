@@ -89,10 +89,10 @@ def _sorted_by_hand(summary: Summary) -> Iterator[Advice]:
         if axes := [
             m.axis for m in marks.at(sort.inputs[0], sort.params["dimension"]) if m.axis in summary.grid.devices
         ]:
+            along = " and ".join(map(repr, summary.grid.describe(sorted(set(axes)))))
             text = (
-                f"These tokens are split along {' and '.join(map(repr, summary.grid.describe(sorted(set(axes)))))}, and "
-                "sorting them for ragged_dot takes every token to every device. mp.experts(fn, params, tokens, choices) "
-                "gives the same result, and sends each only to its experts."
+                f"These tokens are split along {along}, and sorting them for ragged_dot takes every token to every "
+                "device. mp.experts(fn, params, tokens, choices) gives the same, and sends each only to its experts."
             )
             yield Advice("Tokens sorted by hand", text, sort.site.line_or(summary.line))
             return

@@ -16,6 +16,7 @@ from jax import Array, lax
 from meshpar.ops.attention import fused
 from meshpar.ops.attention.options import Options, Window
 from meshpar.ops.attention.primitives import attention_backward_p, attention_p
+from meshpar.spmd.ordering import held_back
 
 Arrays = tuple[Array, ...]
 
@@ -62,6 +63,8 @@ class Pass:
             x.reshape(math.prod(self._leading), *x.shape[len(self._leading) :]) for x in operands
         )
         saved = () if is_forward else (rest.pop(0), rest.pop(0).swapaxes(1, 2), rest.pop(0))
+        if saved:  # XLA would otherwise reuse the forward pass's collectives, and hold all the keys until now.
+            query, key, value = (held_back(x, saved[-1])[0] for x in (query, key, value))
         self.queries, self.keys = (Side(own, rest[0] if rest else None) for own in ((query, *saved), (key, value)))
         self.length, self.dtype, self._wide = query.shape[1], query.dtype, jnp.promote_types(query.dtype, np.float32)
 

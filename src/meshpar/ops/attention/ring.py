@@ -68,7 +68,8 @@ class _Blocks:
             return own.part(self.queries, keys, _ALL)
         (early, late), (first, last) = self._halves(self.queries), self._halves(keys)
         is_before = self.number(source) < self.number(self.index)
-        always, other = own.part(late, first, _ALL), own.part(*either(is_before, (early, first), (late, last)), _ALL)
+        always = own.part(late, first, _ALL)
+        other = own.part(either(is_before, early, late), either(is_before, first, last), _ALL)
         none = Part(own.nothing(other.of_queries), tuple(map(jnp.zeros_like, other.of_keys)))
         if_before, if_after = either(is_before, (other, none), (none, other))
         return Part(

@@ -90,14 +90,16 @@ def _plain_jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequenc
 
 
 def _batch(primitive: Primitive, axis: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
-    """Mapped tokens are just more tokens. Anything else is mapped as plain JAX."""
+    """Mapped tokens are just more tokens. Anything else is a loop in plain JAX, since `vmap` takes no `ragged_dot`."""
     if all(dim is None for dim in dims):
         results = primitive.bind(*operands, **params)
         return results, jax.tree.map(lambda _: None, results)
     if primitive is experts_p and all(dim is None for dim in dims[2:]):
         leading = (batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(operands[:2], dims))
         return experts_p.bind(*leading, *operands[2:], **params), 0
-    results = jax.vmap(functools.partial(_PLAIN[primitive], **params), list(dims))(*operands)
+    mapped = [i for i, dim in enumerate(dims) if dim is not None]
+    fn, _ = of_moving(functools.partial(_PLAIN[primitive], **params), operands, mapped)
+    results = jax.lax.map(lambda rows: fn(*rows), [jnp.moveaxis(operands[i], dims[i], 0) for i in mapped])
     return results, jax.tree.map(lambda _: 0, results)
 
 
