@@ -5,6 +5,7 @@ Usage: python -m benchmarks.dropless
 `benchmarks.two_hosts` times the same layer.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 import meshpar as mp
-from benchmarks.hlo_traffic import collectives
+from benchmarks.hlo_traffic import collectives, parse
 
 DEVICES, EXPERTS, TOKENS, WIDTH, HIDDEN, CHOICES = 8, 16, 512, 128, 128, 2
 """`TOKENS` is a device's."""
@@ -60,17 +61,19 @@ def main() -> None:
     plan, text = ours.plan(*args), ours.lower(*args).compile().as_text()
     theirs = jax.jit(partial(step, by_hand), in_shardings=plan.shardings).lower(*args).compile().as_text()
     balanced = 4 * TOKENS * CHOICES * WIDTH * 4 * (DEVICES - 1) / DEVICES
-    # The rounds after the first are loops with no known trip count, and even routing does not enter them.
+    # The later rounds are loops with no known trip count, which even routing does not enter.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        sent, outside_loops = collectives(text), {op.name for op in parse(text)}
     figures = {
         "planned": plan.bytes_sent,
-        "compiled, with one later round each way": sum(c.total_bytes for c in collectives(text)),
+        "compiled": sum(c.total_bytes for c in sent if c.instruction in outside_loops),
+        "sorted by hand under jax.jit": sum(c.total_bytes for c in collectives(theirs)),
     }
-    figures["sorted by hand under jax.jit"] = sum(c.total_bytes for c in collectives(theirs))
     print(
         f"JAX {jax.__version__}, ep={DEVICES}; bytes over four balanced all-to-alls (at most 1.25 under even routing)"
     )
-    for name, sent in figures.items():
-        print(f"{sent / balanced:5.2f}  {name}")
+    for name, size in figures.items():
+        print(f"{size / balanced:5.2f}  {name}")
 
 
 if __name__ == "__main__":
