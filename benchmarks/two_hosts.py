@@ -62,7 +62,7 @@ def time_expert(name: str, args: Tree) -> Timing:
 def compare(names: list[str], show: Callable[[str], Any]) -> None:
     hardware, ratios, errors = mp.Hardware.measure(), [], []
     if DROPLESS in names:
-        compare_dropless(show)
+        compare_dropless(hardware, show)
     if not (names := [name for name in names if name != DROPLESS]):
         return
     show(f"Measured: {hardware!r}")
@@ -82,9 +82,9 @@ def compare(names: list[str], show: Callable[[str], Any]) -> None:
     show(f"The predictions are off by {statistics.mean(errors):.0%} on average, and {max(errors):.0%} at most.")
 
 
-def compare_dropless(show: Callable[[str], Any]) -> None:
+def compare_dropless(hardware: mp.Hardware, show: Callable[[str], Any]) -> None:
     mesh, args = mp.ProcessMesh.grid(ep=8), dropless.arguments()
-    step = mp.jit(partial(dropless.step, mp.experts), mesh, specs=dropless.SPECS, hardware=mp.Hardware.measure())
+    step = mp.jit(partial(dropless.step, mp.experts), mesh, specs=dropless.SPECS, hardware=hardware)
     plan = step.plan(*args)
     by_hand = jax.jit(partial(dropless.step, dropless.by_hand), out_shardings=(plan.shardings[0], None))
     ours, theirs = timed(step, plan.place(*args)), timed(by_hand, plan.place(*args))
