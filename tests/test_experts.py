@@ -86,6 +86,36 @@ def test_sizes_that_the_axis_does_not_divide(devices, rows):
     assert check(grid(ep=devices), ON_EP, batch_of("random", rows)).repeated_flops == 0
 
 
+def test_microbatches_that_do_not_divide_a_devices_rows():
+    check(grid(ep=2), ON_EP, batch_of("out of range", 6), pipeline=mp.Pipeline(2))
+
+
+@pytest.mark.parametrize("pipeline", [None, mp.Pipeline(2)], ids=["plain", "microbatches"])
+def test_positions_that_are_flattened_into_the_batch(pipeline):
+    def flattened(fn):
+        return lambda weights, batch: fn(weights, jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), batch))
+
+    specs = {"0": ["ep", ...], "1/*": [None, "ep", None]}
+    assert check(grid(ep=2), specs, batch_of("random", 4), flattened, pipeline=pipeline).repeated_flops == 0
+
+
+@pytest.mark.parametrize(
+    ("tokens", "choices"),
+    [([-100, 100] * 4, [0, 1] * 4), ([np.nan, *[1] * 7], [-1, 0, 1, 2, 3, 0, 1, 2]), ([np.nan] * 8, [-1] * 8)],
+    ids=["it would overflow at another expert", "a dropped token is NaN", "all are dropped"],
+)
+def test_a_token_reaches_no_expert_that_it_did_not_choose(tokens, choices):
+    def total(w, x, choices):
+        return mp.experts(lambda w, rows, sizes: jnp.exp(lax.ragged_dot(rows, w, sizes)), w, x, choices).sum()
+
+    w, x, choices = np.float32([1, -1, 1, -1]), np.float32(tokens), np.array(choices)
+    each = np.where(choices >= 0, np.exp(x * w[choices]), 0)
+    want = np.bincount(choices % 4, np.nan_to_num(x) * each, 4).reshape(4, 1, 1), (w[choices] * each)[:, None]
+    fn, args = jax.grad(total, (0, 1)), (w.reshape(4, 1, 1), x[:, None], choices[:, None])
+    for got in (fn(*args), mp.jit(fn, grid(ep=4), specs={"*": ["ep", ...]})(*args)):
+        jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), got, want)
+
+
 def test_on_a_topologys_expert_mesh():
     topology = mp.Topology(8, {"tp": 2, "ep": 4})
 
@@ -128,6 +158,14 @@ def test_in_a_scan_over_layers(wrap, pipeline):
     assert_close(step(*args), plain(fn, *args), 3e-4)
 
 
+def test_a_batch_of_one_row_goes_through_scanned_stages():
+    fn = jax.grad(lambda stack, x: jnp.sin(lax.scan(layer, x, stack)[0]).mean())
+    stack = jax.tree.map(lambda w: np.stack([w, -w]), {"router": normal(4, EXPERTS), "experts": WEIGHTS})
+    specs = {"0/experts": ["pp", "ep", ...], "1": [None, "ep", None]}
+    step = mp.jit(fn, grid(pp=2, ep=4), specs=specs, pipeline=mp.Pipeline(2))
+    assert_close(step(stack, normal(1, 16, 4)), plain(fn, stack, normal(1, 16, 4)), 3e-4)
+
+
 def test_tangents_and_gradients_for_each_example():
     def derivatives(experts, weights, batch):
         own = functools.partial(loss, experts)
@@ -140,19 +178,23 @@ def test_tangents_and_gradients_for_each_example():
     assert_close(got, plain(functools.partial(derivatives, one_by_one), WEIGHTS, batch), 3e-4)
 
 
-def large_plan(devices, one_layer=layer):
+def large_plan(devices, one_layer=layer, rows=None):
     weights = {"up": shaped(64, 512, 512), "down": shaped(64, 512, 512), "gain": shaped(64, 512)}
     fn = jax.grad(lambda p, x: jnp.sin(one_layer(x, p)[0]).mean(), (0, 1))
     step = mp.jit(fn, grid(ep=devices), specs={"p/experts": ["ep", ...], "x": ["ep", ...]})
-    return step.plan({"router": shaped(512, 64), "experts": weights}, shaped(devices, 4096, 512))
+    return step.plan({"router": shaped(512, 64), "experts": weights}, shaped(rows or devices, 4096, 512))
 
 
-@pytest.mark.parametrize("devices", [8, 64])
+@pytest.mark.parametrize("devices", [4, 8, 64])
 def test_even_routing_takes_four_all_to_alls(devices):
     plan, rows = large_plan(devices), 4096 * 2 * 512 * 4
     assert plan.bytes_sent < 1.15 * 4 * rows and plan.peak_memory < 16 * rows
     for text in (str(plan), plan.why("x"), plan.to_html()):
         assert "These figures are for even routing" in " ".join(text.split())
+
+
+def test_tokens_that_the_axis_does_not_divide_are_not_gathered():
+    assert large_plan(64, rows=63).bytes_sent < 1.5 * large_plan(64).bytes_sent
 
 
 def test_tokens_that_are_sorted_by_hand_get_advice():
@@ -180,6 +222,10 @@ X, CHOICES = normal(8, 4), np.zeros((8, 2), np.int32)
         (lambda x: mp.experts(feed_forward, [X, X.T], x, CHOICES), r"0 is float32\[8, 4\] and 1 is float32\[4, 8\]"),
         (lambda x: mp.experts(lambda w, rows, _: rows.sum(0), X, x, CHOICES), "a row for each"),
         (lambda x: mp.experts(lambda w, rows, _: rows * x[0], X, x, CHOICES), "closes over a value of the step"),
+        (
+            lambda x: mp.experts(lambda w, rows, sizes: rows + jnp.asarray(X)[sizes.argmax()], x, x, CHOICES),
+            r"a constant, float32\[8, 4\], that is for all 8 experts.*put it in params",
+        ),
         (
             lambda x: mp.experts(lambda w, rows, _: rows.reshape(16, 4), X, x, CHOICES),
             "take its sizes from its arguments",

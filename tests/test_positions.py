@@ -130,3 +130,18 @@ def test_a_ring_hides_its_sends():
     with only("a ring"):
         plan = plan_of(mp.Hardware("h100"), 2**20)
     assert plan.time_by_kind["communication"] < 0.7 * sum(c.seconds for c in plan.collectives)
+
+
+def test_the_largest_segment_id_is_not_taken_for_padding():
+    ids, args = np.int32([[0] * 5 + [2**31 - 1] * 8]), [normal(1, 13, 1, 4, seed=i) for i in range(3)]
+    step = mp.jit(functools.partial(mp.attention, segment_ids=ids), grid(cp=4), specs={"*": POSITIONS})
+    assert_close(step(*args), reference(*args, ids), 1e-4)
+
+
+def test_the_plan_claims_no_all_to_all_that_it_does_not_have():
+    def text_of(length, heads, **options):
+        step = mp.jit(functools.partial(mp.attention, is_causal=True, **options), grid(cp=8), specs={"*": POSITIONS})
+        return " ".join(str(step.plan(*[shaped(1, length, heads, 128, dtype=jnp.bfloat16)] * 3)).split())
+
+    assert "all-to-all" not in text_of(4095, 8)
+    assert "runs by gathering all its operands" in text_of(1024, 1, implementation="pallas")

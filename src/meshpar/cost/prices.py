@@ -33,6 +33,8 @@ LEAST_SHARED_SEND = 1 << 20
 """Sharing a send leaves the bytes as they are, but takes most off the link between stages, which is the slower one."""
 WHILE_TURNS = 10
 """An estimate counts one turn of a `while`. A price is this many times that, so that work stays outside the loop."""
+SPARE_TURNS = 0.25
+"""A loop that is not expected to run is priced at this many turns, so that it is not wasteful when it does."""
 
 
 class Prices:
@@ -174,8 +176,8 @@ def rough_price(hardware: Hardware | None) -> Callable[[Op, float, float], float
     return price
 
 
-def priced_turns(op: Op) -> int:
-    return WHILE_TURNS if op.name == WHILE and turns(op) else turns(op)
+def priced_turns(op: Op) -> float:
+    return (WHILE_TURNS if op.name == WHILE else turns(op)) if turns(op) else SPARE_TURNS
 
 
 def of_work(op: Op, rules: Rules, roofline: Roofline | None) -> float:

@@ -5,6 +5,7 @@ as common subexpressions, which saves the residuals; elsewhere the round is reco
 """
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Container, Sequence
 from functools import partial
@@ -21,13 +22,15 @@ from meshpar.graph.ir import WHILE, Block, Op, Value
 from meshpar.graph.mapped import batchable
 from meshpar.layout.grid import Grid
 from meshpar.ops.experts import rounds
-from meshpar.ops.experts.primitives import Experts, experts_backward_p, experts_p, of_moving
+from meshpar.ops.experts.primitives import Experts, among, experts_backward_p, experts_p, of_moving
 from meshpar.passes.simplify import simplify
 from meshpar.planner.propagate import Marks, batch_marks, propagate
 from meshpar.planner.strategy_graph import Boundary, StrategyGraph
 from meshpar.rules import Rules
 
 GROUP, SOURCE, TOKEN = range(3)
+_MOST_PADDING = 0.5
+"""Tokens and experts are padded by at most this share, so that an axis divides them."""
 
 
 class Digit(NamedTuple):
@@ -49,31 +52,65 @@ def spread_experts(block: Block, boundary: Boundary, batch: Sequence[Value], gri
     simplify(block)
 
 
-def _chain(marks: Marks, value: Value, dim: int, taken: Container[int], first: Container[int] = ()) -> list[int]:
-    """The axes that split the dimension into unbroken blocks, major first. Where two could, those in `first` do."""
-    axes, grid = list[int](), marks.grid
+def _chain(
+    marks: Marks, value: Value, dim: int, taken: Container[int], first: Container[int], may_pad: bool
+) -> list[tuple[int | None, int]]:
+    """The axes that split the dimension, major first, with their sizes. Where two could, those in `first` do.
+
+    None stands for a factor between them, such as the batch before flattened positions.
+    """
+    chain, grid, size = list[tuple[int | None, int]](), marks.grid, value.shape[dim]
+
+    def fits(count: int, outer: int) -> bool:
+        is_plain = outer == grid.size(axis for axis, _ in chain if axis is not None)
+        return size % count == 0 or (may_pad and is_plain and -size % count <= _MOST_PADDING * size)
+
     while True:
-        ways, own = grid.size(axes), marks.at(value, dim) if value.constant is None else ()
-        fit = (axis for axis, outer in own if outer == ways and not value.shape[dim] % (ways * grid.sizes[axis]))
-        free = [axis for axis in fit if axis not in taken and axis not in (*axes, *grid.mpmd)]
+        ways, used = math.prod(count for _, count in chain), [*grid.mpmd, *(axis for axis, _ in chain)]
+        own = marks.at(value, dim) if value.constant is None else ()
+        free = [(outer, axis not in first, axis) for axis, outer in own if axis not in taken and axis not in used]
+        free = [one for one in free if one[0] % ways == 0 and fits(one[0] * grid.sizes[one[2]], one[0])]
         if not free:
-            return axes
-        axes.append(min(free, key=lambda axis: axis not in first))
+            return chain
+        outer, _, axis = min(free, key=lambda one: one[:2])
+        chain += [*[(None, outer // ways)] * (outer > ways), (axis, grid.sizes[axis])]
 
 
 def _spelling(op: Op, marks: Marks, rows: Marks) -> "_Spelling":
-    tokens, grid, digits, taken = op.inputs[0], marks.grid, list[Digit](), list[int]()
-    sharding = _chain(marks, op.inputs[2], 0, ())
+    tokens, grid, digits, taken = op.inputs[0], marks.grid, list[list[Digit]](), list[int]()
+    of_experts = itertools.takewhile(lambda link: link[0] is not None, _chain(marks, op.inputs[2], 0, (), (), True))
+    sharding = {axis: size for axis, size in of_experts if axis is not None}
     slices = 1 if grid.time is None else grid.sizes[grid.time]
     for dim, size in enumerate(tokens.shape[:-1]):
-        axes = _chain(marks, tokens, dim, taken, sharding)
-        own = [Digit(grid.sizes[axis], SOURCE if axis in sharding else GROUP) for axis in axes]
-        if tokens.constant is None and rows.at(tokens, dim):  # A microbatch is one more group.
-            is_even = not size % (grid.size(axes) * slices)
-            own = [*own, Digit(slices, GROUP)] if is_even else [Digit(size, GROUP)]
-        digits += [*own, Digit(size // math.prod(digit.size for digit in own), TOKEN)]
-        taken += axes
-    return _Spelling(op.params["call"], op.params.get("moving"), digits, grid.size(sharding))
+        is_cut = tokens.constant is None and bool(rows.at(tokens, dim))
+        chain = _chain(marks, tokens, dim, taken, sharding, not is_cut)
+        own = [Digit(n, TOKEN if axis is None else SOURCE if axis in sharding else GROUP) for axis, n in chain]
+        if is_cut:
+            own = _with_microbatches(own, size, slices, next(iter(rows.at(tokens, dim).values())).value.shape[0])
+        digits.append([*own, Digit(-(-size // math.prod(digit.size for digit in own)), TOKEN)])
+        taken += [axis for axis, _ in chain if axis is not None]
+    padded = tuple(math.prod(digit.size for digit in own) for own in digits)
+    flat = list(itertools.chain(*digits))
+    return _Spelling(op.params["call"], op.params.get("moving"), flat, padded, math.prod(sharding.values()))
+
+
+def _with_microbatches(digits: list[Digit], size: int, slices: int, examples: int) -> list[Digit]:
+    """A microbatch is one more group. It lies after the axes that split the examples, and before any others."""
+    at = next((i for i, digit in enumerate(digits) if digit.role == TOKEN), len(digits))
+    ways = math.prod(digit.size for digit in digits[:at])
+    if examples % (ways * slices) == 0 and (digits[at].size if digits[at:] else size // ways) % slices == 0:
+        rest = [Digit(digit.size // slices, TOKEN) for digit in digits[at : at + 1]]
+        return [*digits[:at], Digit(slices, GROUP), *rest, *digits[at + 1 :]]
+    # The examples will be padded, so each is a group. If positions are flattened into them, each token is.
+    return [*digits, Digit(size // ways, GROUP)] if size == examples else [Digit(size, GROUP)]
+
+
+def _resized(x: Array, leading: Sequence[int], fill: int = 0) -> Array:
+    """Pads or cuts the leading dimensions."""
+    changes = [(0, new - old, 0) for new, old in zip((*leading, *x.shape[len(leading) :]), x.shape)]
+    if any(change > 0 for _, change, _ in changes):
+        return jax.lax.pad(x, np.array(fill, x.dtype), changes)
+    return x[tuple(map(slice, leading))]
 
 
 class _Spelling(NamedTuple):
@@ -81,42 +118,43 @@ class _Spelling(NamedTuple):
     moving: tuple[int, ...] | None
     """The backward pass gives the gradients of these operands."""
     digits: list[Digit]
+    padded: tuple[int, ...]
+    """The tokens' leading dimensions, with room for all the digits."""
     shards: int
 
     @property
     def _order(self) -> list[int]:
         return sorted(range(len(self.digits)), key=lambda i: self.digits[i].role)
 
-    def _grouped(self, x: Array, leading: int) -> Array:
-        rest, sizes = x.shape[leading:], [math.prod(d.size for d in self.digits if d.role == role) for role in range(3)]
-        exposed = x.reshape(*(digit.size for digit in self.digits), *rest)
+    def _grouped(self, x: Array, fill: int = 0) -> Array:
+        sizes = [math.prod(digit.size for digit in self.digits if digit.role == role) for role in range(3)]
+        rest = x.shape[len(self.padded) :]
+        exposed = _resized(x, self.padded, fill).reshape(*(digit.size for digit in self.digits), *rest)
         return exposed.transpose(*self._order, *range(len(self.digits), exposed.ndim)).reshape(*sizes, *rest)
 
-    def _ungrouped(self, x: Array, shape: Sequence[int], leading: int) -> Array:
-        exposed = x.reshape(*(self.digits[i].size for i in self._order), *shape[leading:])
-        return exposed.transpose(*np.argsort(self._order).tolist(), *range(len(self.digits), exposed.ndim)).reshape(
-            shape
-        )
+    def _ungrouped(self, x: Array, shape: Sequence[int]) -> Array:
+        leading, rest = shape[: len(self.padded)], shape[len(self.padded) :]
+        exposed = x.reshape(*(self.digits[i].size for i in self._order), *rest)
+        in_order = exposed.transpose(*np.argsort(self._order).tolist(), *range(len(self.digits), exposed.ndim))
+        return _resized(in_order.reshape(*self.padded, *rest), leading)
 
     def run(self, tokens: Array, choices: Array, *others: Array) -> list[Array]:
-        leading, params = choices.ndim - 1, others if self.moving is None else others[:-1]
-        weights = [x.reshape(self.shards, -1, *x.shape[1:]) for x in params]
-        routing = rounds.Routing(self._grouped(choices, leading), self.shards, weights[0].shape[1])
-        grouped = self._grouped(tokens, leading)
+        params = others if self.moving is None else others[:-1]
+        count, grouped = len(params[0]), self._grouped(tokens)
+        routing = rounds.Routing(self._grouped(among(choices, count)[1], count), self.shards, count)
+        weights = [_resized(x, [self.shards * routing.experts]).reshape(self.shards, -1, *x.shape[1:]) for x in params]
         if self.moving is None:
-            made = rounds.forward(routing, grouped, lambda *rest: _on_each_shard(self._forward, weights, rest)[0])
-            return [self._ungrouped(made, (*choices.shape, *self.call.row_shape), leading)]
-        of_tokens, cotangent = int(self.moving[0] == 0), self._grouped(others[-1], leading)
+            made = rounds.forward(routing, grouped, lambda *rest: self._on_each_shard(self._forward, weights, rest)[0])
+            return [self._ungrouped(made, (*choices.shape, *self.call.row_shape))]
 
         def pull_back(*rest: Array) -> list[Array]:
-            gradients = _on_each_shard(self._backward, weights, rest)
-            return [*gradients[:of_tokens], *(x.sum(0, x.dtype) for x in gradients[of_tokens:])]
+            return self._on_each_shard(self._backward, weights, rest)
 
-        gradients = rounds.backward(routing, grouped, jax.lax.collapse(cotangent, 2, 4), pull_back, bool(of_tokens))
-        shapes = [(tokens, choices, *params)[i].shape for i in self.moving]
+        cotangent = jax.lax.collapse(self._grouped(others[-1]), 2, 4)
+        gradients = rounds.backward(routing, grouped, cotangent, pull_back, self.moving[0] == 0)
         return [
-            self._ungrouped(x, s, leading) if i == 0 else x.reshape(s)
-            for i, x, s in zip(self.moving, gradients, shapes)
+            self._ungrouped(x, tokens.shape) if i == 0 else _resized(jax.lax.collapse(x, 0, 2), [count])
+            for i, x in zip(self.moving, gradients)
         ]
 
     def _forward(self, rows: Array, sizes: Array, *weights: Array) -> list[Array]:
@@ -134,17 +172,33 @@ class _Spelling(NamedTuple):
         fn, primals = of_moving(self._forward, (rows, sizes, *weights), self.moving or ())
         return list(jax.vjp(fn, *primals)[1]([cotangent]))
 
+    def _on_each_shard(
+        self, fn: Callable[..., list[Array]], weights: Sequence[Array], rest: Sequence[Array]
+    ) -> list[Any]:
+        """`fn(*rest, *weights)` for each group and shard. The groups share the weights."""
 
-def _on_each_shard(fn: Callable[..., list[Array]], weights: Sequence[Array], rest: Sequence[Array]) -> list[Any]:
-    """`fn(*rest, *weights)` for each group and shard. The groups share the weights."""
+        def types(of_rest: int, of_weights: int) -> list[Value]:
+            return [Value(x.shape[of_rest:], x.dtype) for x in rest] + [
+                Value(x.shape[of_weights:], x.dtype) for x in weights
+            ]
 
-    def types(of_rest: int, of_weights: int) -> list[Value]:
-        return [Value(x.shape[of_rest:], x.dtype) for x in rest] + [
-            Value(x.shape[of_weights:], x.dtype) for x in weights
-        ]
+        block = import_function(fn, types(2, 1))
+        self._check_lookups(block)
+        by_shard = import_function(jax.vmap(batchable(block)), types(1, 0))
+        return jax.vmap(batchable(by_shard), [0] * len(rest) + [None] * len(weights))(*rest, *weights)
 
-    by_shard = import_function(jax.vmap(batchable(import_function(fn, types(2, 1)))), types(1, 0))
-    return jax.vmap(batchable(by_shard), [0] * len(rest) + [None] * len(weights))(*rest, *weights)
+    def _check_lookups(self, block: Block) -> None:
+        """A shard numbers its experts from 0, so it would read a table for all the experts at the wrong rows."""
+        given, by_sizes = set(block.params), {block.params[1]}
+        for op in block.ops if self.shards > 1 else ():
+            is_lookup = op.name in ("gather", "dynamic_slice") and not by_sizes.isdisjoint(op.inputs[1:])
+            if is_lookup and (table := op.inputs[0]) not in given and self.call.count in table.shape:
+                raise ShardingError(
+                    f"{self.call.subject}: fn looks rows up in a constant, {table}, that is for all {self.call.count} "
+                    "experts, but a device has only some, and numbers them from 0; put it in params."
+                )
+            for reached in (given, by_sizes):
+                reached.update(op.outputs if reached.intersection(op.inputs) else ())
 
 
 def _replaced(spellings: dict[Op, _Spelling], op: Op, names: Renaming) -> list[Op]:
@@ -152,7 +206,7 @@ def _replaced(spellings: dict[Op, _Spelling], op: Op, names: Renaming) -> list[O
         return [op]
     block, spelling = import_function(spellings[op].run, op.inputs), spellings[op]
     pairs = math.prod(digit.size for digit in spelling.digits if digit.role == TOKEN) * op.inputs[1].shape[-1]
-    if rounds.capacities(pairs, spelling.shards)[1:]:
+    if rounds.capacities(pairs, spelling.shards, spelling.call.count)[1:]:
         # Under even routing it does not run, and a microbatch need not wait for another's queues.
         next(loop for loop in reversed(block.ops) if loop.name == WHILE).params |= {"turns": 0, "masked": True}
     wide = copy.copy(op.site)

@@ -94,10 +94,11 @@ class Candidates:
         return node.rule.moved if self.has_implementations(node) else None
 
     def has_implementations(self, node: Node) -> bool:
-        """Whether an axis reached a factor along which the op has some."""
-        return bool(node.rule.implementations) and any(
-            node.rule.implementations_under(along)[0] for along in self._splits[node]
-        )
+        return bool(node.rule.implementations and self.axes_with_implementations(node))
+
+    def axes_with_implementations(self, node: Node) -> Axes:
+        """These reached a factor along which the op has some."""
+        return tuple(a for a, along in enumerate(self._splits[node]) if node.rule.implementations_under(along)[0])
 
     def only_moving(self, node: Node) -> Axes:
         """The axes that split the node only if they move."""

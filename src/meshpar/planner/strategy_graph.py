@@ -139,7 +139,7 @@ class StrategyGraph:
             if op.regions:
                 self.of_op[op] = [self._add_port(op, port, weight, in_branch) for port in ports(op)]
                 for region in op.regions:
-                    self._add_block(region, weight * max(priced_turns(op), 1), in_branch or is_mpmd(op))
+                    self._add_block(region, weight * priced_turns(op), in_branch or is_mpmd(op))
                 continue
             node = Node(Kind.OP, self._rules.of(op), op.inputs, op.outputs, weight, op, in_branch=in_branch)
             node.in_time = op.in_time

@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 from meshpar.graph.ir import WHILE
 from meshpar.graph.ports import turns
+from meshpar.layout.traffic import ALL_TO_ALL
 from meshpar.ops.experts.rounds import SPARE
 from meshpar.planner.strategy_graph import Node
+from meshpar.program import Reshard
 from meshpar.report.alternatives import change, replanned, trial_count
 from meshpar.report.summary import Summary
+
+_REPEATING = "gathering all its operands"
 
 
 class Chosen(NamedTuple):
@@ -24,6 +28,9 @@ def implementations(summary: Summary) -> Iterator[Chosen]:
         passes = sorted({"backward" if op.name.endswith("backward") else "forward" for op in ops}, reverse=True)
         line, title = ops[0].site.line_or(summary.line), ops[0].title.removesuffix("_backward")
         text = f"The {title} at {line} runs by {name}, {' and '.join(passes)}."
+        if name == _REPEATING:
+            yield Chosen(f"{text} The kernel that it names takes no part of it; leave implementation=None.", nodes)
+            continue
         trial = replanned(summary, excluded=frozenset([name])) if i < trial_count(summary) else None
         if trial and name not in (others := _by_name(trial)):
             text += f" With {' and '.join(others)} in its place, {change(summary, trial)}."
@@ -42,7 +49,17 @@ def implementations(summary: Summary) -> Iterator[Chosen]:
 
 def _by_name(summary: Summary) -> dict[str, list[Node]]:
     found, completion = dict[str, list[Node]](), summary.planned.completion
+    hops = (instr.hop for instr in summary.program.walk() if isinstance(instr, Reshard))
+    traded = {axis for hop in hops if hop.kind == ALL_TO_ALL for axis in hop.axes}
     for node, strategy in completion.solution.chosen.items():
-        if name := completion.candidates.implementation_of(node, strategy):
+        name = completion.candidates.implementation_of(node, strategy)
+        if name and not strategy.implementation:
+            axes = completion.candidates.axes_with_implementations(node)
+            offered = completion.solution.costs.offered[node].all
+            if not any(strategy.choices[axis] for axis in axes):
+                name = None if any(one.implementation for one in offered) else _REPEATING
+            elif traded.isdisjoint(axes):  # Its operands lay split by heads already.
+                name = None
+        if name:
             found.setdefault(name, []).append(node)
     return found

@@ -225,7 +225,7 @@ class _Story:
     def _place(self, node: Node) -> str:
         if node.op is None:
             return "its storage"
-        return f"{node.op.name}, {node.op.site.line_or(self._summary.line)}"
+        return f"{node.op.title}, {node.op.site.line_or(self._summary.line)}"
 
     def reshards(self) -> Iterator[str]:
         mine = {*self._relatives, *self._writer.reads}

@@ -13,7 +13,7 @@ import numpy as np
 from meshpar.graph.ir import Op, Value
 from meshpar.layout.layout import Partial
 from meshpar.ops.attention.options import Window
-from meshpar.ops.attention.parts import no_document
+from meshpar.ops.attention.parts import NO_DOCUMENT
 from meshpar.rules.padded import Padded
 from meshpar.rules.positions import MOVED, along_positions
 from meshpar.rules.registry import rule
@@ -73,7 +73,7 @@ def _attend_rows(padded: Padded, *operands: Value) -> list[Value]:
     ):
         segments = padded.spell(lambda: jnp.zeros(arrays[0].shape[:-2], np.int32))
     dims = [dim for dim in padded.dims(0) if dim < len(arrays[0].shape) - 2]
-    return padded.bind(*arrays, *(padded.masked(ids, 0, no_document(ids.dtype), dims) for ids in segments))
+    return padded.bind(*arrays, *(padded.masked(ids, 0, NO_DOCUMENT, dims) for ids in segments))
 
 
 class _Cudnn:

@@ -20,6 +20,9 @@ from meshpar.spmd.ordering import held_back
 
 Arrays = tuple[Array, ...]
 
+NO_DOCUMENT = 1_987_654_321
+"""The segment id of padding. It is arbitrary, since programs use the ends of a type's range for ids of their own."""
+
 
 class Unfit(Exception):
     """The kernel that the user asked for cannot take a part."""
@@ -110,12 +113,7 @@ class Pass:
         def longer(side: Side) -> Side:
             ids = jnp.zeros(side.arrays[0].shape[:2], np.int32) if side.segments is None else side.segments
             spare = tuple(jnp.zeros_like(x[:, :1]) for x in side.arrays)
-            return joined(Side(side.arrays, ids), Side(spare, jnp.full_like(ids[:, :1], no_document(ids.dtype))))
+            return joined(Side(side.arrays, ids), Side(spare, jnp.full_like(ids[:, :1], NO_DOCUMENT)))
 
         self.queries, self.keys, self.length = longer(self.queries), longer(self.keys), self.length + 1
         return rows(run(), 0, self.length - 1)
-
-
-def no_document(dtype: Any) -> int:
-    """The segment id of padding."""
-    return np.iinfo(dtype).max

@@ -46,7 +46,7 @@ def experts(fn: Callable[..., Any], params: Any, tokens: Any, choices: Any) -> A
             f"{subject}: fn gives {jax.tree.map(np.shape, made)} for rows of shape {rows.shape}; return one array, "
             "with a row for each of them."
         )
-    call = Experts(flat, made.shape[1:], made.dtype, subject)
+    call = Experts(flat, len(leaves[0]), made.shape[1:], made.dtype, subject)
     if mesh is None or not choices.size or jax.sharding.get_abstract_mesh().manual_axes:
         return on_one_device(tokens, choices, *leaves, call=call)
     if any(isinstance(constant, jax.core.Tracer | jax.Ref) for constant in compat.open_jaxpr(jaxpr)[1]):

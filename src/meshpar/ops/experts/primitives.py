@@ -25,6 +25,7 @@ experts_backward_p.multiple_results = True
 class Experts:
     fn: Callable[[Sequence[Array], Array, Array], Array]
     """It takes the leaves of `params` as a list."""
+    count: int
     row_shape: tuple[int, ...]
     dtype: Any
     subject: str
@@ -36,14 +37,30 @@ def among(choices: Array, count: int) -> tuple[Array, Array]:
     return is_expert, jnp.where(is_expert, choices.astype(np.int32), count)
 
 
+def filled(order: Array, numbers: Array, count: int) -> tuple[Array, Array]:
+    """Which row to take at each place of `order`, and how many each expert gets. A number of `count` marks a gap.
+
+    The sizes must add up to the rows, so each gap holds the last real row again, for the same expert. Zeros or another
+    expert's token could give NaN, which a zero cotangent would not keep out of the weights' gradients.
+    """
+    sizes = (numbers[:, None] == jnp.arange(count, dtype=np.int32)).sum(0, np.int32)
+    gaps, last = len(numbers) - sizes.sum(0, np.int32), jnp.where(numbers < count, numbers, 0).max()
+    places = jnp.minimum(jnp.arange(len(numbers), dtype=np.int32), jnp.maximum(len(numbers) - gaps - 1, 0))
+    picks = order.at[places].get(mode="clip", wrap_negative_indices=False)
+    return picks, sizes + gaps * (jnp.arange(count, dtype=np.int32) == last)
+
+
 def on_one_device(tokens: Array, choices: Array, *params: Array, call: Experts) -> Array:
-    """What no expert takes goes through the last and is dropped, so that `sizes` always add up to the rows."""
     if not choices.size:
         return jnp.zeros((*choices.shape, *call.row_shape), call.dtype)
     count = len(params[0])
     is_expert, numbers = among(choices.ravel(), count)
-    order, sizes = jnp.argsort(numbers), jnp.bincount(jnp.minimum(numbers, count - 1), length=count).astype(np.int32)
-    made = call.fn(list(params), tokens.reshape(-1, tokens.shape[-1])[order // choices.shape[-1]], sizes)
+    order = jnp.argsort(numbers)
+    picks, sizes = filled(order, numbers, count)
+    rows = tokens.reshape(-1, tokens.shape[-1])[picks // choices.shape[-1]]
+    # With no real row to copy, the rows mean nothing, and neither do their gradients.
+    rows, *weights = (jnp.where(is_expert.any(), x, jax.lax.stop_gradient(x)) for x in (rows, *params))
+    made = call.fn(weights, rows, sizes)
     kept = is_expert.reshape(-1, *[1] * len(call.row_shape))
     return jnp.where(kept, made[jnp.argsort(order)], jnp.zeros_like(made)).reshape(*choices.shape, *call.row_shape)
 

@@ -10,6 +10,7 @@ needs. A loop runs smaller ones until every row is served, so neither traffic no
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,15 +18,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from meshpar.ops.experts.primitives import among
+from meshpar.ops.experts.primitives import among, filled
 
 SPARE = 1 / 8
 """The first round has this share more seats than even routing fills."""
 
 
-def capacities(pairs: int, shards: int) -> list[int]:
-    """Of the first round; and of the later ones, if any routing could need them. A source has `pairs` choices."""
-    first = min(int(np.ceil(pairs / shards * (1 + SPARE))), pairs)
+def capacities(pairs: int, shards: int, count: int) -> list[int]:
+    """Of the first round; and of the later ones, if any routing could need them.
+
+    A source has `pairs` choices, among `count` experts.
+    """
+    first = min(int(np.ceil(pairs * -(-count // shards) / count * (1 + SPARE))), pairs)
     return [first] if first == pairs else [first, -(-first // 2)]
 
 
@@ -38,6 +42,11 @@ def _counted(numbers: Array, count: int) -> Array:
     return (numbers[..., None] == lax.broadcasted_iota(np.int32, (1, 1, 1, count), 3)).sum(2, np.int32)
 
 
+def _kept(where: Array, x: Array) -> Array:
+    """`where` has the leading dimensions of `x`."""
+    return lax.select(lax.broadcast_in_dim(where, x.shape, range(where.ndim)), x, jnp.zeros_like(x))
+
+
 def _traded(x: Array, others: int) -> Array:
     """Turns [group, a, others x seats, ...] into [group, others, a x seats, ...]."""
     seats = x.reshape(*x.shape[:2], others, -1, *x.shape[3:]).swapaxes(1, 2)
@@ -47,10 +56,12 @@ def _traded(x: Array, others: int) -> Array:
 class Routing:
     """Each source's queue for each shard."""
 
-    def __init__(self, choices: Array, shards: int, experts: int) -> None:
-        """Each shard has `experts`."""
-        self.shards, self.experts, self.choices_each = shards, experts, choices.shape[3]
-        self.is_expert, self.numbers = among(choices.reshape(*choices.shape[:2], -1), shards * experts)
+    def __init__(self, choices: Array, shards: int, count: int) -> None:
+        """Each shard has as many of the `count` experts, with padding at the end."""
+        self.shards, self.count, self.choices_each = shards, count, choices.shape[3]
+        self.experts = experts = -(-count // shards)
+        self.is_expert, numbers = among(choices.reshape(*choices.shape[:2], -1), count)
+        self.numbers = jnp.where(self.is_expert, numbers, shards * experts)
         self.order, self.shard = jnp.argsort(self.numbers).astype(np.int32), self.numbers // experts
         self.lengths = _counted(self.shard, shards)
         self.starts = jnp.cumsum(self.lengths, 2, np.int32) - self.lengths
@@ -58,7 +69,7 @@ class Routing:
 
     def over_rounds(self, serve: Callable[["Round"], Any]) -> Any:
         """The sum of what `serve` gives for each round. A round past the end of all queues gives zeros."""
-        first, *later = capacities(self.numbers.shape[2], self.shards)
+        first, *later = capacities(self.numbers.shape[2], self.shards, self.count)
         longest = self.lengths.max(2, keepdims=True)
         total = serve(Round(self, jnp.zeros_like(longest), first))
         if not later:
@@ -72,10 +83,7 @@ class Routing:
 
 
 class Round:
-    """The seats from place `served` in each queue. An empty seat takes a copy of some token to the shard's last expert.
-
-    Zeros would not do: an expert that normalises its rows would put NaN into its weights' gradients.
-    """
+    """The seats from place `served` in each queue."""
 
     def __init__(self, routing: Routing, served: Array, capacity: int) -> None:
         self._routing, self._sources, experts = routing, served.shape[1], routing.experts
@@ -84,26 +92,25 @@ class Round:
         self._pairs = _taken(routing.order, (routing.starts[..., None] + place).reshape(flat))
         own = routing.places - served
         self._is_here, self._seats = routing.is_expert & (own >= 0) & (own < capacity), routing.shard * capacity + own
-        self._order = self._inverse = None
-        if experts == 1:
-            self.sizes = jnp.full((len(served), routing.shards, 1), self._sources * capacity, np.int32)
-            return
         is_taken = (place < routing.lengths[..., None]).reshape(flat)
-        numbers = jnp.where(is_taken, _taken(routing.numbers, self._pairs) % experts, experts - 1)
+        numbers = jnp.where(is_taken, _taken(routing.numbers, self._pairs) % experts, experts)
         numbers = _traded(numbers, routing.shards)
-        self.sizes, self._order = _counted(numbers, experts), jnp.argsort(numbers)
-        self._inverse = jnp.argsort(self._order)
+        order = jnp.argsort(numbers).astype(np.int32)
+        self._picks, self.sizes = jax.vmap(jax.vmap(partial(filled, count=experts)))(order, numbers)
+        self._inverse = jnp.argsort(order).astype(np.int32)
+        self.has_rows = (numbers < experts).any(2)
+        """A shard that has none works on rows that mean nothing."""
 
     def dispatch(self, tokens: Array) -> Array:
         """Each shard's rows, sorted by expert."""
         rows = _traded(_taken(tokens, self._pairs // self._routing.choices_each), self._routing.shards)
-        return rows if self._order is None else _taken(rows, self._order)
+        return _taken(rows, self._picks)
 
     def collect(self, rows: Array) -> Array:
         """Each choice's row, or zeros if it is not in this round."""
-        seated = _traded(rows if self._inverse is None else _taken(rows, self._inverse), self._sources)
+        seated = _traded(_taken(rows, self._inverse), self._sources)
         found = _taken(seated, self._seats)
-        return lax.select(lax.broadcast_in_dim(self._is_here, found.shape, (0, 1, 2)), found, jnp.zeros_like(found))
+        return _kept(self._is_here, found)
 
 
 def forward(routing: Routing, tokens: Array, fn: Callable[[Array, Array], Array]) -> Array:
@@ -114,14 +121,14 @@ def forward(routing: Routing, tokens: Array, fn: Callable[[Array, Array], Array]
 def backward(
     routing: Routing, tokens: Array, cotangent: Array, pull_back: Callable[..., Sequence[Array]], of_tokens: bool
 ) -> list[Array]:
-    """`pull_back` maps rows, sizes and a cotangent to the rows' gradient, if `of_tokens`, and the weights'."""
+    """`pull_back` maps rows, sizes and a cotangent to the rows' gradient, if `of_tokens`, and each group's weights'."""
 
     def serve(one: Round) -> list[Array]:
         rows = one.dispatch(tokens)
         made = jax.ShapeDtypeStruct((*rows.shape[:3], *cotangent.shape[3:]), cotangent.dtype)
-        gradients = list(pull_back(rows, one.sizes, *jax.linear_transpose(one.collect, made)(cotangent)))
-        if of_tokens:
-            gradients[:1] = jax.linear_transpose(one.dispatch, tokens)(gradients[0])
-        return gradients
+        found = pull_back(rows, one.sizes, *jax.linear_transpose(one.collect, made)(cotangent))
+        gradients = [_kept(one.has_rows, gradient) for gradient in found]
+        of_rows = jax.linear_transpose(one.dispatch, tokens)(gradients.pop(0)) if of_tokens else ()
+        return [*of_rows, *(gradient.sum(0, gradient.dtype) for gradient in gradients)]
 
     return routing.over_rounds(serve)

@@ -147,13 +147,16 @@ class Timings:
         self.ops[op] = when = max(whens, default=When.BEFORE)
         tests = [value for port in ports(op) if not port.writes for value in port.sources(op)]
         if op.params.get("masked") and all(self.of(value).when == When.LOOP for value in op.outputs):
-            tests = [test for test in tests if not isinstance(self.of(test).placement, Partial)]
+            tests = [test for test in tests if not self._is_over_examples(test)]
         if when == When.BEFORE:
             self.values.update((value, self.of(value)._replace(placement=None)) for value in op.outputs)
         # A scan can be taken apart. The others run in one piece, which every microbatch must go through alike.
         elif op.name != SCAN and (op.effectful or when == When.AFTER or any(self.of(test).when for test in tests)):
             is_own = op.effectful or any(self.of(test).when for test in tests)
             self._postpone(op, inside, op if is_own else self._cause(op, touched))
+
+    def _is_over_examples(self, test: Value) -> bool:
+        return isinstance(self.of(test).placement, Partial)
 
     def _analyse_regions(self, op: Op) -> None:
         """Goes round until no region's parameters change, since coupling can hide in a carry."""
@@ -230,6 +233,9 @@ class UncutTimings(Timings):
             when, from_batch = When.AFTER, False
         self.choices[op], self.ops[op] = None, when
         self.values.update(dict.fromkeys(op.outputs, Timing(when, None, from_batch)))
+
+    def _is_over_examples(self, test: Value) -> bool:
+        return True
 
     def check(self, block: Block) -> None:
         """One row cannot be coupled with another."""
