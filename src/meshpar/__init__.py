@@ -17,6 +17,7 @@ from meshpar.pipeline.schedule.schedule import Schedule
 from meshpar.pipeline.segment import segment
 from meshpar.report.plan import Plan
 from meshpar.rules import register_rule
+from meshpar.search.api import search
 from meshpar.verify.compare import verify
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "jit",
     "per_microbatch",
     "register_rule",
+    "search",
     "segment",
     "shard_op",
     "shard_tensor",

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshpar.hardware.chips import Chip
 from meshpar.hardware.hardware import Hardware, chip_of
 from meshpar.layout.grid import Axes, Grid
 from meshpar.layout.traffic import ALL_REDUCE, ALL_TO_ALL, PERMUTE
@@ -26,6 +27,33 @@ class Tariff(NamedTuple):
     """Each byte that a device sends takes these seconds."""
     across: float
     """This share of the bytes leaves its domain."""
+
+
+def tariff_of(chip: Chip, devices: int, kind: str, size: int, domains: int) -> Tariff:
+    """For a group of `size` that lies in `domains` domains, in a mesh of `devices`."""
+    members, rounds = size / domains, _ALL_REDUCE_LATENCY if kind == ALL_REDUCE else 1
+    inside = 1 / _link_rate(chip, devices, kind, members)
+    if domains == 1:
+        return Tariff(rounds * chip.family.link_latency, inside, 0.0)
+    # In an all-to-all every device sends most of its bytes out by itself, so the shares do not add up.
+    across = {PERMUTE: 1.0, ALL_TO_ALL: (size - members) / (size - 1)}.get(kind, 1 / members)
+    outside = across / (chip.network * chip.efficiency.network)
+    latency = rounds * chip.family.network_latency * (1 if kind == PERMUTE else math.log2(domains))
+    return Tariff(latency, max(outside, inside * (members > 1)), across)
+
+
+def _link_rate(chip: Chip, devices: int, kind: str, members: float) -> float:
+    rate = chip.link * chip.efficiency.link
+    if not chip.torus:
+        return rate
+    chips = min(chip.domain, devices)
+    if kind == PERMUTE:
+        return rate / (2 * chip.torus)
+    # A group has the links of as many of the torus's dimensions as it spans, and at least those of one.
+    dimensions = max(chip.torus * math.log(members) / math.log(max(chips, 2)), 1)
+    rate *= dimensions / chip.torus / (1 if chips >= chip.wraps_from else 2)
+    # The bytes of an all-to-all cross a quarter of each ring on average, where the others' go one hop.
+    return rate / max(members ** (1 / dimensions) * dimensions / 4, 1) if kind == ALL_TO_ALL else rate
 
 
 def domain_edge(grid: Grid, hardware: Hardware) -> int | None:
@@ -51,34 +79,9 @@ class Network:
 
     def tariff(self, kind: str, axes: Axes) -> Tariff:
         if (kind, axes) not in self._tariffs:
-            self._tariffs[kind, axes] = self._tariff(kind, axes)
+            group = self._grid.size(axes), self._domains(axes)
+            self._tariffs[kind, axes] = tariff_of(self._chip, self._grid.mesh.size, kind, *group)
         return self._tariffs[kind, axes]
-
-    def _tariff(self, kind: str, axes: Axes) -> Tariff:
-        chip, size, domains = self._chip, self._grid.size(axes), self._domains(axes)
-        members, rounds = size / domains, _ALL_REDUCE_LATENCY if kind == ALL_REDUCE else 1
-        inside = 1 / self._link_rate(kind, members)
-        if domains == 1:
-            return Tariff(rounds * chip.family.link_latency, inside, 0.0)
-        # In an all-to-all every device sends most of its bytes out by itself, so the shares do not add up.
-        across = {PERMUTE: 1.0, ALL_TO_ALL: (size - members) / (size - 1)}.get(kind, 1 / members)
-        outside = across / (chip.network * chip.efficiency.network)
-        latency = rounds * chip.family.network_latency * (1 if kind == PERMUTE else math.log2(domains))
-        return Tariff(latency, max(outside, inside * (members > 1)), across)
-
-    def _link_rate(self, kind: str, members: float) -> float:
-        chip = self._chip
-        rate = chip.link * chip.efficiency.link
-        if not chip.torus:
-            return rate
-        chips = min(chip.domain, self._grid.mesh.size)
-        if kind == PERMUTE:
-            return rate / (2 * chip.torus)
-        # A group has the links of as many of the torus's dimensions as it spans, and at least those of one.
-        dimensions = max(chip.torus * math.log(members) / math.log(max(chips, 2)), 1)
-        rate *= dimensions / chip.torus / (1 if chips >= chip.wraps_from else 2)
-        # The bytes of an all-to-all cross a quarter of each ring on average, where the others' go one hop.
-        return rate / max(members ** (1 / dimensions) * dimensions / 4, 1) if kind == ALL_TO_ALL else rate
 
     def _domains(self, axes: Axes) -> int:
         """The most domains that a group along `axes` lies in."""

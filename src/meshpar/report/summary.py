@@ -130,16 +130,20 @@ class Summary(Estimate):
         return found
 
     def _why_no_fit(self) -> str:
-        kinds = Counter(self.memory_by_kind).most_common(_MOST_HOLDERS)
         fix = "Split state with mp.Spread, or hold fewer activations with jax.checkpoint or mp.Pipeline(microbatches)."
         whole = sum(b.value.nbytes for b in set(self.program.results) - self._reused if not splits(b.layout))
         if self.grid.mesh.size > 1 and whole > _LARGE_RESULTS * self.peak_memory:
             fix = f"Every device returns {in_bytes(whole)} of whole results; split them with out_specs. {fix}"
+        return f"{self.what_is_held()} {fix}"
+
+    def what_is_held(self) -> str:
+        """By a plan that does not fit."""
+        kinds = Counter(self.memory_by_kind).most_common(_MOST_HOLDERS)
         return (
             f"The leanest plan holds about {in_bytes(self.peak_memory)} a device, {in_bytes(self.shortfall)} more than "
             f"the {in_bytes(self.usable_memory)} that is usable on {self.hardware}: "
             f"{', '.join(f'{kind} {in_bytes(size)}' for kind, size in kinds if size)}. The largest holders are "
-            f"{', '.join(self._largest_holders())}. {fix}"
+            f"{', '.join(self._largest_holders())}."
         )
 
     def _largest_holders(self) -> Iterator[str]:

@@ -1,0 +1,140 @@
+"""`search`: checks what it is given, explores, and returns the candidates."""
+
+import inspect
+import reprlib
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from meshpar.errors import ShardingError, ShardingWarning
+from meshpar.hardware.hardware import Hardware
+from meshpar.jit import Request, jit
+from meshpar.mesh import ProcessMesh, as_mesh
+from meshpar.mesh.checks import MOST_RANKS, is_integer
+from meshpar.pictures.ranks import counted
+from meshpar.pipeline.config import Batch, Pipeline, checked_batch
+from meshpar.report.plan import Plan
+from meshpar.report.summary import Summary
+from meshpar.runtime.moving import no_mesh_around
+from meshpar.search.code import jit_call
+from meshpar.search.explore import Exploration, Tried
+from meshpar.search.no_fit import no_fit
+from meshpar.search.parallelism import Parallelism
+from meshpar.search.ranking import Candidate, Ranking
+from meshpar.search.survey import Survey
+from meshpar.source import Line, calling_line
+from meshpar.trace.call import Call
+
+_QUIET_SECONDS = 3
+
+
+def search(
+    fn: Callable[..., Any],
+    *args: Any,
+    hardware: Hardware | None = None,
+    devices: int | None = None,
+    mesh: Any = None,
+    specs: Mapping[str, Any] | None = None,
+    batch: Batch = -1,
+    **jit_options: Any,
+) -> Ranking:
+    """Finds the mesh, specs and pipeline under which `fn(*args)` is predicted to be fastest on `hardware`.
+
+    >>> found = mp.search(train_step, params, opt_state, batch, devices=256, hardware=mp.Hardware("h100"))
+    >>> print(found[0].code)
+
+    Give `devices`, a count, or a `mesh` to keep. `specs` and the model's own annotations are kept too. `batch` names
+    the arguments that hold the examples, as in `Pipeline`, and the other options are those of `jit`. The result is a
+    sequence of the candidates that fit, fastest first. It comes from shapes alone, and is the same in every process.
+    """
+    line, kept = calling_line(), None if mesh is None else as_mesh(mesh)
+    hardware, count = _checked_hardware(hardware, line), _checked_devices(devices, kept, line)
+    request = _checked_request(fn, specs, hardware, jit_options, line)
+    pipeline = request.pipeline or Pipeline(1, batch=checked_batch(batch, f"mp.search at {line}"))
+    call = Call(request.signature, args, {})
+    with no_mesh_around():
+        survey = Survey(request, call, hardware, kept, pipeline)
+        exploration = Exploration(survey, count, specs or {})
+        # Whatever is worth a warning gets one when the chosen step is planned.
+        with warnings.catch_warnings(action="ignore", category=ShardingWarning), _progress(exploration) as report:
+            exploration.run(report)
+    call.forget_values()
+    if not exploration.best:
+        raise no_fit(survey, exploration, exploration.leanest) if exploration.leanest else exploration.no_plan()
+    found = sorted(exploration.best.values(), key=lambda tried: tried.seconds)
+    notes = [f"Times are predicted. Of {exploration.considered:,} layouts, {exploration.planned} were planned in full."]
+    notes += [f"No pipeline was tried: {exploration.no_loop}"] * bool(exploration.no_loop)
+    title = f"{survey.traced.name} on {counted(count, 'device')} of {hardware}"
+    return Ranking([_candidate(fn, tried, jit_options) for tried in found], title, notes)
+
+
+def _candidate(fn: Callable[..., Any], tried: Tried, jit_options: Mapping[str, Any]) -> Candidate:
+    planned, config = tried.planned, tried.planned.config
+    options = {"specs": tried.specs, "pipeline": config.pipeline, "hardware": config.hardware, **jit_options}
+    step, code = jit(fn, config.mesh, **options), jit_call(getattr(fn, "__name__", ""), config.mesh, options)
+    kind = " + ".join(tried.parallelism.kind) or "unsplit"
+    return Candidate(config.mesh, tried.specs, config.pipeline, Plan(planned), step, code, kind, Summary(planned))
+
+
+@contextmanager
+def _progress(exploration: Exploration) -> Iterator[Callable[[int, Parallelism], None]]:
+    """One line on standard error, written over and then wiped, once the search has taken a while."""
+    start, width = time.monotonic(), 0
+
+    def show(text: str) -> None:
+        nonlocal width
+        width = max(width, len(text))
+        print(f"\r{text:{width}}", end="\r" * (not text), file=sys.stderr, flush=True)
+
+    def report(number: int, one: Parallelism) -> None:
+        if time.monotonic() - start >= _QUIET_SECONDS:
+            axes = " ".join(f"{axis.name}={axis.size}" for axis in one.axes)
+            show(f"mp.search: plan {number} of at most {exploration.most_plans}, {axes}")
+
+    try:
+        yield report
+    finally:
+        if width:
+            show("")
+
+
+def _checked_hardware(hardware: Any, line: Line) -> Hardware:
+    if not isinstance(hardware, Hardware):
+        raise ShardingError(
+            f"mp.search at {line} ranks plans by their time, so it needs hardware, but got {reprlib.repr(hardware)}; "
+            "give hardware=mp.Hardware('h100'), or mp.Hardware.detect() for the devices at hand."
+        )
+    return hardware
+
+
+def _checked_devices(devices: Any, mesh: ProcessMesh | None, line: Line) -> int:
+    if devices is not None and not (is_integer(devices) and 1 <= devices <= MOST_RANKS):
+        raise ShardingError(
+            f"mp.search at {line}: devices is {reprlib.repr(devices)}; give a count from 1 to {MOST_RANKS:,}, such as "
+            "jax.device_count(), or else a mesh= to keep."
+        )
+    if mesh is None and devices is None:
+        raise ShardingError(
+            f"mp.search at {line} has neither devices nor a mesh; give devices=, a count, to have the mesh chosen, or "
+            "mesh= to keep one."
+        )
+    if mesh is not None and devices not in (None, mesh.size):
+        raise ShardingError(
+            f"mp.search at {line} got devices={devices}, but its mesh, {mesh}, has {mesh.size}; give only one of the two."
+        )
+    return mesh.size if mesh else int(devices)
+
+
+def _checked_request(fn: Any, specs: Any, hardware: Hardware, jit_options: Mapping[str, Any], line: Line) -> Request:
+    known = [name for name in inspect.signature(jit).parameters if name not in ("fn", "mesh", "specs", "hardware")]
+    if unknown := sorted(jit_options.keys() - set(known)):
+        raise ShardingError(
+            f"mp.search at {line} has no option {unknown[0]!r}; pass the step's arguments by position, and by keyword "
+            f"only devices, mesh, hardware, specs, batch, {', '.join(known)}."
+        )
+    if not callable(fn):
+        raise ShardingError(f"mp.search at {line} got a {type(fn).__name__} in place of a function; pass the step first.")
+    return jit(fn, None, specs=specs, hardware=hardware, **jit_options).request

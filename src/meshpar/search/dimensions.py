@@ -1,0 +1,213 @@
+"""Finds, from the data flow alone, the dimensions of a step that an axis could usefully split.
+
+    examples     the leading dimension of the batch
+    positions    another of its dimensions that matmuls leave alone: tokens, or an image's height
+    layers       what a scan over stacked weights steps through
+    experts      a weight's dimension that picks which matrix a row meets, or the rows of a large table
+    units        weights' dimensions of which no two meet in a matmul: heads, hidden units, the vocabulary
+
+Of the units that do meet, those win that share out most work for each byte that must then be reduced. In a transformer
+that gives Megatron's splits.
+"""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from meshpar.graph.ir import Op, Value
+from meshpar.graph.reachable import reachable
+from meshpar.layout.grid import Grid
+from meshpar.mesh import ProcessMesh
+from meshpar.pipeline.partition.batch import batch_params
+from meshpar.planned import Planned
+from meshpar.planner.propagate import Mark, Marks, Origin
+from meshpar.planner.strategy_graph import Kind, Node
+from meshpar.planner.weights import weights_of
+
+_LEAST_EXPERT_SHARE = 0.2
+"""Experts or tables are worth an axis if they are this share of the weights."""
+_SUMS = ("add", "add_any")
+
+
+@dataclass(frozen=True)
+class Dimension:
+    classes: frozenset[int]
+    """An axis on the seed reaches these."""
+    leaf: int
+    dim: int
+    """The seed is this dimension of that argument."""
+    size: int
+
+
+class Dimensions:
+    def __init__(self, probe: Planned, batch: Sequence[bool], seconds: Mapping[Op, float]) -> None:
+        """`probe` is the step with nothing split, and `seconds` has its ops' times."""
+        self.graph, self.params = probe.completion.solution.graph, probe.block.params
+        self.classes, self._seconds = probe.completion.candidates.marks.classes, seconds
+        given = batch_params(probe.block, batch)
+        self.rows = max(given, key=lambda param: param.nbytes).shape[0] if given else 1
+        self.batch = [i for i, param in enumerate(self.params) if param in given and param.shape[0] == self.rows]
+        """The arguments that lead with the examples."""
+        self.examples = frozenset[int]().union(*(self._seeded(i, 0, 1).classes for i in self.batch if self.rows > 1))
+        self._inputs = [p for p, own in zip(self.params, batch) if own or self.sizes_in(p, self.examples)]
+        self.owners = weights_of(self.graph, [None if p in self._inputs else i for i, p in enumerate(self.params)])
+        """For each value that is made of one weight or one piece of state alone, that argument."""
+        self._nodes_of: dict[int, list[Node]] = {}
+        for node in self.graph.nodes:
+            for number in set(node.classes):
+                self._nodes_of.setdefault(number, []).append(node)
+
+    def sizes_in(self, value: Value, classes: Iterable[int] | Mapping[int, object]) -> dict[int, int]:
+        """The size of each dimension of `value` that is in one of `classes`."""
+        dims = enumerate(value.shape if value in self.graph.writer else ())
+        return {dim: size for dim, size in dims if size > 1 and self.classes.of(value, dim) in classes}
+
+    def _seeded(self, leaf: int, dim: int, ways: int = 2) -> Dimension:
+        param = self.params[leaf]
+        marks = Marks(self.classes, Grid(ProcessMesh([0]), (), math.gcd(ways, param.shape[dim])))
+        marks.seed(Origin(None, param, dim), Mark(0, 1))
+        marks.spread()
+        return Dimension(frozenset(marks.on), leaf, dim, param.shape[dim])
+
+    def nodes(self, dimension: Dimension) -> list[Node]:
+        return list(dict.fromkeys(n for number in sorted(dimension.classes) for n in self._nodes_of.get(number, ())))
+
+    def is_weight_use(self, node: Node) -> bool:
+        return node.kind is Kind.OP and any(value in self.owners and value.shape for value in node.reads)
+
+    @cached_property
+    def positions(self) -> list[Dimension]:
+        """At most one for each argument of the batch."""
+        found: dict[int, Dimension] = {}
+        for leaf in self.batch:
+            for dim, size in itertools.islice(enumerate(self.params[leaf].shape), 1, None):
+                if leaf not in found and size > 1 and self._is_positions(dimension := self._seeded(leaf, dim, 1)):
+                    found[leaf] = dimension
+        return list(found.values())
+
+    def _is_positions(self, dimension: Dimension) -> bool:
+        uses = [node for node in self.nodes(dimension) if node.rule.heavy and self.is_weight_use(node)]
+        weights = (value for node in uses for value in node.reads if value in self.owners)
+        is_features = any(self.sizes_in(value, dimension.classes) for value in weights)
+        return bool(uses) and not is_features and dimension.classes.isdisjoint(self.classes.stepped)
+
+    @cached_property
+    def activations(self) -> set[Value]:
+        """What is made from the batch, up to the weights' gradients."""
+
+        def after(value: Value) -> Iterator[Value]:
+            for node, _ in self.graph.readers.get(value, ()):
+                is_forward = node.op is not None and node.op.site.phase == "forward"
+                made = (made for made in node.writes if made.shape and node.kind is not Kind.ARGUMENT)
+                yield from (made for made in made if is_forward or not self.is_weight_shaped(made))
+
+        return set(reachable(self._inputs, after))
+
+    def is_weight_shaped(self, value: Value) -> bool:
+        return len(self.sizes_in(value, self._weight_classes)) == sum(size > 1 for size in value.shape)
+
+    @cached_property
+    def _weight_classes(self) -> set[int]:
+        """The classes of the weights' dimensions, with their factors and their products."""
+        below, by_example = self.classes.below, self.examples.union(*(one.classes for one in self.positions))
+        own = (self.classes.of(p, dim) for p in self.params if p in self.owners for dim in range(len(p.shape)))
+        found = set(reachable(own, lambda number: (p.of for whole in below.get(number, ()) for p in whole.parts)))
+        wholes = [whole for compounds in below.values() for whole in compounds]
+        found |= {whole.of for whole in wholes if all(part.of in found or part.size == 1 for part in whole.parts)}
+        return found - by_example
+
+    @cached_property
+    def weights(self) -> dict[int, Value]:
+        """The arguments that meet an activation, each as it does so."""
+        uses = (node for node in self.graph.nodes if self.is_weight_use(node) and self.is_by_example(node))
+        found = {self.owners[v]: v for node in reversed(list(uses)) for v in node.reads if v.shape and v in self.owners}
+        return dict(sorted(found.items()))
+
+    def is_by_example(self, node: Node) -> bool:
+        return any(value in self.activations for value in (*node.reads, *node.writes))
+
+    @cached_property
+    def _of_weights(self) -> list[Dimension]:
+        """One for each class, seeded at its largest weight."""
+        seeds: dict[int, tuple[int, int]] = {}
+        for leaf in sorted(self.weights, key=lambda leaf: -self.params[leaf].nbytes):
+            for dim in self.sizes_in(self.params[leaf], self._weight_classes):
+                seeds.setdefault(self.classes.of(self.params[leaf], dim), (leaf, dim))
+        return [self._seeded(*seed) for seed in seeds.values()]
+
+    @cached_property
+    def stacks(self) -> dict[Op, Dimension]:
+        """Each forward scan over layers, with its largest stack."""
+        ports = (node for node in self.graph.nodes if node.port and node.port.stacked and node.port.enters)
+        found: dict[Op, Dimension] = {}
+        for node in sorted(ports, key=lambda node: -node.reads[0].nbytes):
+            stack, leaf = node.reads[0], self.owners.get(node.reads[0])
+            if node.op and node.op.site.phase == "forward" and node.op not in found and leaf in self.weights:
+                if self.params[leaf].shape[0] == stack.shape[0]:
+                    found[node.op] = self._seeded(leaf, 0, 1)
+        return found
+
+    @cached_property
+    def experts(self) -> list[Dimension]:
+        found = [dimension for dimension in self._of_weights if self._is_experts(dimension)]
+        sizes = {leaf: self.params[leaf].nbytes for leaf in self.weights}
+        classes = frozenset[int]().union(*(dimension.classes for dimension in found))
+        split = sum(size for leaf, size in sizes.items() if self.sizes_in(self.params[leaf], classes))
+        return found if split > _LEAST_EXPERT_SHARE * sum(sizes.values()) else []
+
+    def _is_experts(self, dimension: Dimension) -> bool:
+        """Whether most of the weights that have it are picked along it by activations smaller than moving them is."""
+        picked = Counter[bool]()
+        for node in filter(self.is_weight_use, self.nodes(dimension)):
+            rule, name = node.rule, node.op.name if node.op else ""
+            for factor in (f for f, number in enumerate(node.classes) if number in dimension.classes):
+                has = [any(factor in dim for dim in dims) for dims in rule.operands]
+                size = sum(value.nbytes for value, own in zip(node.reads, has) if own and value in self.owners)
+                if name == "gather":
+                    picked[factor in rule.reduced and node.writes[0].nbytes < size] += size
+                elif rule.heavy and name != "conv_general_dilated":
+                    picked[factor in rule.exchanged or (all(has) and factor not in rule.reduced)] += size
+        return picked[True] > picked[False]
+
+    @cached_property
+    def units(self) -> list[Dimension]:
+        """The one that shares out most work comes first."""
+        others = self.classes.stepped.union(*(dimension.classes for dimension in self.experts))
+        offers = [one for one in self._of_weights if self.classes.of(self.params[one.leaf], one.dim) not in others]
+        work = {one: sum(self._seconds.get(node.op, 0.0) for node in self._matmuls(one) if node.op) for one in offers}
+
+        def merit(one: Dimension) -> tuple[float, int, int]:
+            sent = sum(value.nbytes * times for value, times in self.reduced([one]).items())
+            return float(f"{work[one] / (sent + 1):.3e}"), len(one.classes), one.size
+
+        found, taken = [], set[Node]()
+        for one in sorted(filter(work.get, offers), key=merit, reverse=True):
+            if taken.isdisjoint(matmuls := self._matmuls(one)):
+                found.append(one)
+                taken.update(matmuls)
+        return sorted(found, key=lambda one: -work[one])
+
+    def _matmuls(self, dimension: Dimension) -> list[Node]:
+        return [node for node in self.nodes(dimension) if node.rule.heavy and self.is_by_example(node)]
+
+    def reduced(self, dimensions: Sequence[Dimension]) -> dict[Value, float]:
+        """The activations that a split of `dimensions` reduces or gathers, and how often. Sums are reduced once."""
+        found: dict[Value, float] = {}
+        for dimension in dimensions:
+            for node in self.nodes(dimension):
+                own = {factor for factor, number in enumerate(node.classes) if number in dimension.classes}
+                if not own.isdisjoint(node.rule.reduced):
+                    found |= dict.fromkeys(node.writes, node.weight)
+                if not own.isdisjoint(node.rule.replicated):
+                    found |= {value: node.weight for value in node.reads if self.sizes_in(value, dimension.classes)}
+        worklist = list(found)
+        for value in worklist:
+            (node, _), *others = self.graph.readers.get(value) or [(None, 0)]
+            is_sum = node and node.op and (node.op.name in _SUMS or len(node.reads) == len(node.rule.linear) == 1)
+            if node and is_sum and not others and all(read in found for read in node.reads):
+                found[node.writes[0]] = max(found.pop(read) for read in set(node.reads))
+                worklist.append(node.writes[0])
+        return {value: times for value, times in found.items() if value in self.activations}

@@ -1,0 +1,143 @@
+"""Plans the most promising parallelism exactly, learns from it, and goes on until none promises more."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from meshpar.annotate.patterns import parse_patterns
+from meshpar.errors import ShardingError
+from meshpar.hardware.hardware import usable_memory
+from meshpar.planned import Config, Planned, plan
+from meshpar.report.summary import Summary
+from meshpar.search.parallelism import Parallelism, Use
+from meshpar.search.rough import Rough, RoughModel
+from meshpar.search.space import Space
+from meshpar.search.specs import Writer, mesh_of, pipeline_of
+from meshpar.search.surrogate import Surrogate
+from meshpar.search.survey import Survey
+
+_MOST_PLANS, _LEAST_PLANS, _MOST_NODES = 14, 3, 200_000
+"""The work is bounded by counts and never by seconds, so that every process finds the same."""
+_KINDS = 4
+"""The last plans go to other kinds, if there are fewer than these to show."""
+_OPTIMISM, _SLIGHT_GAIN = 0.7, 0.002
+_HOPELESS = 1.3
+"""Once a plan is known, nothing is planned that seems to need this many times the memory."""
+
+
+class Tried(NamedTuple):
+    parallelism: Parallelism
+    specs: dict[str, Any]
+    planned: Planned
+    seconds: float
+    memory: float
+    fits: bool
+
+
+class Exploration:
+    def __init__(self, survey: Survey, devices: int, given: Mapping[Any, Any]) -> None:
+        self.model = RoughModel(survey.totals, survey.hardware)
+        self._survey, self._writer = survey, Writer(survey, given)
+        self._space = Space(survey, self.model, devices, survey.mesh)
+        self._usable = usable_memory(survey.hardware)
+        self.best: dict[tuple[str, ...], Tried] = {}
+        """Of each kind, the fastest plan that fits."""
+        self.leanest: Tried | None = None
+        """Of those that do not fit."""
+        self.refusals: list[ShardingError] = []
+        self.no_loop: ShardingError | None = None
+        """Why the step cannot be pipelined."""
+        self.considered = self.planned = 0
+        self._time_ratios: dict[Parallelism, float] = {}
+        self._memory_ratios: dict[Parallelism, float] = {}
+        self._offer(self._space.parallelisms())
+        nodes = len(survey.dimensions.graph.nodes)
+        self.most_plans = min(max(_MOST_NODES // max(nodes, 1), _LEAST_PLANS), _MOST_PLANS)
+
+    def _offer(self, found: dict[Parallelism, Rough]) -> None:
+        self._points, self.considered = list(found), max(self.considered, len(found))
+        self._rough = np.log(np.maximum(np.array(list(found.values())).reshape(-1, 2), 1e-12))
+        self._surrogate = Surrogate(self._points, self._survey.hardware.domain)
+        self._open = np.array([one not in self._time_ratios for one in self._points], bool)
+
+    def run(self, report: Callable[[int, Parallelism], None]) -> None:
+        while self.planned < self.most_plans and len(self.refusals) < _MOST_PLANS and (i := self._next()) is not None:
+            report(self.planned + 1, self._points[i])
+            self._open[i] = False
+            try:
+                tried = self._planned(self._points[i])
+            except ShardingError as error:
+                self._close_like(self._points[i], error)
+            else:
+                self._learn(tried, *np.exp(self._rough[i]))
+
+    def no_plan(self) -> ShardingError:
+        """Why nothing at all could be planned."""
+        return next(iter(self.refusals), None) or ShardingError(
+            f"mp.search at {self._survey.request.line} found no mesh that has the axes {list(self._survey.uses)} for "
+            "what the annotations use them for; give mesh=, or another number of devices."
+        )
+
+    def _next(self) -> int | None:
+        if not self._open.any():
+            return None
+        mean, deviation = self._surrogate.corrections(self._time_ratios)
+        excess = self._rough[:, 1] + self._surrogate.corrections(self._memory_ratios)[0] - math.log(self._usable)
+        seconds = self._rough[:, 0] + mean + 4 * np.maximum(excess, 0)
+        is_open = self._open & (excess < math.log(_HOPELESS))
+        if not self.best:
+            if is_open.any():
+                return _least(seconds, is_open)
+            leanest = _least(excess, self._open)
+            is_leaner = not self.leanest or excess[leanest] < math.log(0.9 * self.leanest.memory / self._usable)
+            return leanest if is_leaner else None
+        fastest = math.log(max(min(tried.seconds for tried in self.best.values()), 1e-12))
+        hopes = seconds - _OPTIMISM * deviation
+        promising = is_open & (hopes < fastest - _SLIGHT_GAIN)
+        others = is_open & np.array([one.kind not in self.best for one in self._points])
+        missing = min(_KINDS, self.most_plans // 3 + 1) - len(self.best)
+        if others.any() and missing > 0 and (not promising.any() or self.most_plans - self.planned <= missing):
+            return _least(seconds, others)
+        return _least(hopes, promising) if promising.any() else None
+
+    def _planned(self, one: Parallelism) -> Tried:
+        survey, request = self._survey, self._survey.request
+        mesh, specs = mesh_of(one, survey), self._writer.specs(one)
+        leaves = survey.leaves_for(parse_patterns(specs, request.line), mesh)
+        planned = plan(survey.traced, Config(mesh, leaves, request.out_specs, pipeline_of(one, survey), survey.hardware))
+        summary = Summary(planned)
+        return Tried(one, specs, planned, summary.timeline.seconds, summary.peak_memory, summary.fits)
+
+    def _learn(self, tried: Tried, seconds: float, memory: float) -> None:
+        one, self.planned = tried.parallelism, self.planned + 1
+        self._time_ratios[one] = max(tried.seconds, 1e-12) / seconds
+        if not tried.fits or tried.memory < memory or memory > self._usable:  # Otherwise it may be spending memory.
+            self._memory_ratios[one] = max(tried.memory, 1) / memory
+        if not tried.fits:
+            self.leanest = min(self.leanest or tried, tried, key=lambda own: own.memory)
+        elif one.kind not in self.best or tried.seconds < (1 - _SLIGHT_GAIN) * self.best[one.kind].seconds:
+            self.best[one.kind] = tried
+
+    def _close_like(self, one: Parallelism, error: ShardingError) -> None:
+        """Gives up what would be refused for the same reason."""
+        self.refusals.append(error)
+        count, stages = one.looping.microbatches, one.size(Use.PIPELINE) * one.looping.virtual_stages
+        if self._survey.request.pipeline or pipeline_of(one, self._survey) is None:
+            self._open &= [other.axes != one.axes for other in self._points]
+        elif count > 1 and self._survey.refusal_of(count):
+            if (reason := self._survey.refusal_of(2)) is not None:
+                self.no_loop = reason
+                self._offer(self._space.parallelisms(may_loop=False))
+            else:
+                self._open &= [other.looping.microbatches % count != 0 for other in self._points]
+        elif stages > 1:
+            self._open &= [other.size(Use.PIPELINE) * other.looping.virtual_stages < stages for other in self._points]
+        else:
+            self._open &= [other.axes != one.axes for other in self._points]
+
+
+def _least(figures: Any, among: Any) -> int:
+    """Rounding keeps ties the same on every machine, and the first of them is the most conventional."""
+    return int(np.argmin(np.where(among, np.round(figures, 6), np.inf)))

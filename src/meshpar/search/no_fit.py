@@ -1,0 +1,44 @@
+"""What to say when no plan fits."""
+
+from meshpar.errors import ShardingError
+from meshpar.hardware.hardware import usable_memory
+from meshpar.pictures.ranks import counted
+from meshpar.report.kinds import ACTIVATIONS
+from meshpar.report.summary import Summary
+from meshpar.search.explore import Exploration, Tried
+from meshpar.search.space import Space
+from meshpar.search.survey import Survey
+
+_MOST_DOUBLINGS, _LARGE_SHARE = 10, 0.25
+
+
+def no_fit(survey: Survey, exploration: Exploration, leanest: Tried) -> ShardingError:
+    summary, mesh = Summary(leanest.planned), leanest.planned.config.mesh
+    fixes = []
+    if devices := _enough_devices(survey, exploration, leanest):
+        fixes.append(f"use about {devices:,} devices")
+    if summary.memory_by_kind.get(ACTIVATIONS, 0) > _LARGE_SHARE * summary.peak_memory:
+        if survey.totals.trains and not survey.totals.has_checkpoint:
+            fixes.append("put jax.checkpoint around each layer")
+        fixes.append("make the batch or its examples smaller")
+    if len(leanest.planned.boundary.reused) < len(leanest.planned.boundary.state):
+        fixes.append("donate the state with donate_argnums")
+    if survey.request.patterns:
+        fixes.append("leave out some of your specs")
+    axes = ", ".join(f"{name}={size}" for name, size in zip(mesh.dim_names, mesh.shape))
+    unlooped = f" It cannot run in microbatches: {exploration.no_loop}" * bool(exploration.no_loop)
+    return ShardingError(
+        f"mp.search at {survey.request.line} found no plan that fits {counted(mesh.size, 'device')}. On {axes}: "
+        f"{summary.what_is_held()} To make room, {', or '.join(fixes) or 'use devices with more memory'}.{unlooped}"
+    )
+
+
+def _enough_devices(survey: Survey, exploration: Exploration, leanest: Tried) -> int | None:
+    """By the rough model, scaled to the leanest plan."""
+    model, devices = exploration.model, leanest.planned.config.mesh.size
+    room = usable_memory(survey.hardware) * model.of(leanest.parallelism).memory / leanest.memory
+    for _ in range(_MOST_DOUBLINGS):
+        devices *= 2
+        if Space(survey, model, devices, None).least_memory(not exploration.no_loop) <= room:
+            return devices
+    return None

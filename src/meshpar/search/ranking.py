@@ -1,0 +1,149 @@
+"""What `search` returns, and how it is shown."""
+
+import io
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, overload
+
+from rich import box
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.table import Table
+from rich.text import Text
+
+from meshpar.mesh import ProcessMesh
+from meshpar.pictures.markup import fragment, printable, tag
+from meshpar.pictures.scatter import Dot, scatter_picture
+from meshpar.pipeline.config import Pipeline
+from meshpar.report.plan import Plan
+from meshpar.report.summary import Summary
+from meshpar.report.units import in_bytes, in_seconds
+
+_WIDTH = 110
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    mesh: ProcessMesh
+    specs: dict[str, Any]
+    pipeline: Pipeline | None
+    plan: Plan
+    step: Any
+    """This is `mp.jit` of the function, as `code` makes it."""
+    code: str
+    _kind: str = field(repr=False)
+    _summary: Summary = field(repr=False)
+
+    def __repr__(self) -> str:
+        return f"# {_seconds(self)} a step, in {in_bytes(self.plan.peak_memory)} a device\n{self.code}"
+
+
+class Ranking(Sequence[Candidate]):
+    """The fastest plan of each kind that was tried and fits, fastest first."""
+
+    def __init__(self, candidates: Sequence[Candidate], title: str, notes: Sequence[str]) -> None:
+        self._candidates, self._title, self._notes = tuple(candidates), title, notes
+
+    @overload
+    def __getitem__(self, index: int) -> Candidate: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Candidate]: ...
+    def __getitem__(self, index: int | slice) -> Candidate | Sequence[Candidate]:
+        return self._candidates[index]
+
+    def __len__(self) -> int:
+        return len(self._candidates)
+
+    def _rows(self) -> Iterator[list[str]]:
+        for i, one in enumerate(self):
+            figures = [_seconds(one), f"{one.plan.mfu:.0%}", in_bytes(one.plan.peak_memory)]
+            yield [str(i), one._kind, _layout(one), *figures]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for i, name in enumerate(_HEADER):
+            table.add_column(name, justify="right" if i in _NUMBERS else "left", no_wrap=i in _NUMBERS, overflow="fold")
+        for row in self._rows():
+            table.add_row(*(Text(printable(cell)) for cell in row))
+        yield Text(printable(self._title), "bold")
+        yield table
+        yield from (Text(printable(f"{i}: {why_it_lost(one, self[0])}")) for i, one in enumerate(self) if i)
+        yield from (Text(printable(note), "dim") for note in self._notes)
+
+    def __repr__(self) -> str:
+        console = Console(file=(text := io.StringIO()), width=_WIDTH, force_jupyter=False, color_system=None)
+        console.print(self)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+    def _repr_html_(self) -> str:
+        def cells(name: str, row: Sequence[str]) -> Any:
+            return tag("tr", (tag(name + ".number" * (i in _NUMBERS), cell) for i, cell in enumerate(row)))
+
+        def reason(one: Candidate) -> Any:
+            return tag("tr", tag("td.reason"), tag("td.reason.dim", why_it_lost(one, self[0]), colspan=len(_HEADER) - 1))
+
+        rows = ([cells("td", row), reason(one) if i else None] for i, (one, row) in enumerate(zip(self, self._rows())))
+        dots = [Dot(one.plan.peak_memory, one._summary.timeline.seconds, f"{i} {one._kind}") for i, one in enumerate(self)]
+        return fragment(
+            tag("h2", self._title),
+            (tag("div.dim", note) for note in self._notes),
+            tag("h3", "Candidates"),
+            tag("div.scroll", tag("table.rows", cells("th", _HEADER), rows)),
+            tag("h3", "Time against memory"),
+            scatter_picture(dots, self[0]._summary.usable_memory, in_bytes, in_seconds),
+            tag("h3", "The fastest, to paste"),
+            tag("div.scroll", tag("code", (tag("div", line) for line in self[0].code.splitlines()))),
+        )
+
+
+_HEADER, _NUMBERS = ("", "kind", "mesh", "step", "MFU", "memory"), (3, 4, 5)
+
+
+def _seconds(one: Candidate) -> str:
+    return in_seconds(one._summary.timeline.seconds)
+
+
+def _layout(one: Candidate) -> str:
+    parts = [" ".join(f"{name}={size}" for name, size in zip(one.mesh.dim_names, one.mesh.shape))]
+    if pipeline := one.pipeline:
+        parts += [f"{pipeline.microbatches} microbatches"] * (pipeline.microbatches > 1)
+        parts += [f"{pipeline.virtual_stages} virtual stages"] * (pipeline.virtual_stages > 1)
+        parts += [pipeline.schedule] * (pipeline.schedule != "1f1b")
+    return ", ".join(parts)
+
+
+def why_it_lost(loser: Candidate, winner: Candidate) -> str:
+    own, best = loser._summary, winner._summary
+    lost = own.timeline.seconds - best.timeline.seconds
+    if lost <= 0.001 * best.timeline.seconds:
+        return "It ties with the fastest."
+    more = {kind: seconds - best.timeline.by_kind()[kind] for kind, seconds in own.timeline.by_kind().items()}
+    kind = max(more, key=more.__getitem__)
+    return f"It is {lost / best.timeline.seconds:.1%} slower: {_REASONS[kind](own, best, in_seconds(more[kind]))}."
+
+
+def _waits(own: Summary, best: Summary, more: str) -> str:
+    seconds: dict[tuple[str, str], float] = {}
+    for group in own.groups:
+        key = group.kind, "*".join(dict.fromkeys(own.grid.parents_of(group.axes)))
+        seconds[key] = seconds.get(key, 0.0) + group.seconds
+    if not seconds:
+        return f"it waits {more} longer"
+    (kind, axes), most = max(seconds.items(), key=lambda item: item[1])
+    return f"it waits {more} longer for collectives, of which the {kind}s over {axes} take most ({in_seconds(most)})"
+
+
+def _computes(own: Summary, best: Summary, more: str) -> str:
+    causes = {
+        "devices repeat {:.0%} of the matmuls": own.repeated_flops / (own.flops or 1),
+        "{:.0%} of the matmuls are on padding": own.padding_flops / (own.flops or 1),
+    }
+    cause, share = max(causes.items(), key=lambda item: item[1])
+    usual = "its light ops and passes over the weights are repeated, or its kernels are smaller"
+    return f"it computes for {more} longer, since {cause.format(share) if share >= 0.01 else usual}"
+
+
+_REASONS: dict[str, Callable[[Summary, Summary, str], str]] = {
+    "communication": _waits,
+    "compute": _computes,
+    "bubble": lambda own, best, more: f"its stages idle for {more} longer, as they fill, drain and wait for the heaviest",
+}

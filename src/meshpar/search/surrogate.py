@@ -1,0 +1,47 @@
+"""Corrects the rough figures by the exact plans of similar parallelisms, with a Gaussian process on their ratio."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meshpar.search.parallelism import Parallelism, Use
+from meshpar.search.rough import inside_domain
+
+_SHARED, _OWN, _NOISE = 0.15, 0.06, 0.004
+"""The logarithm of a ratio spreads by this much: for the whole step, between unlike parallelisms, and between like ones."""
+
+
+def _features(one: Parallelism, domain: int) -> list[float]:
+    """At a distance of 1, two parallelisms tell little of each other."""
+    sizes = {use: math.log2(one.size(use)) for use in Use}
+    inside = dict.fromkeys(Use, 0.0)
+    for axis, count in zip(one.axes, inside_domain(one.axes, domain)):
+        inside[axis.use] += math.log2(count)
+    kinds = [0.8 * (sizes[use] > 0) for use in Use if use is not Use.DATA]
+    microbatches, virtual, schedule, by_stack = one.looping
+    loop = [0.5 * (microbatches > 1), 0.15 * math.log2(microbatches), 0.3 * math.log2(virtual), schedule != "1f1b"]
+    storage = [0.5 * bool(one.weight_axes), 0.3 * (one.state_axes != one.weight_axes), 0.5 * by_stack]
+    return [*kinds, *loop, *storage, *(0.15 * size for size in sizes.values()), *(0.1 * n for n in inside.values())]
+
+
+class Surrogate:
+    def __init__(self, points: Sequence[Parallelism], domain: int) -> None:
+        self._domain = domain
+        self._points = np.array([_features(one, domain) for one in points], float)
+
+    def corrections(self, known: Mapping[Parallelism, float]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """For each point, the mean and the deviation of the logarithm of exact over rough."""
+        if not known:
+            return np.zeros(len(self._points)), np.full(len(self._points), _OWN)
+        seen = np.array([_features(one, self._domain) for one in known], float)
+        across = _covariance(self._points, seen)
+        weights = np.linalg.solve(_covariance(seen, seen) + _NOISE**2 * np.eye(len(seen)), across.T).T
+        variance = _SHARED**2 + _OWN**2 - (weights * across).sum(1)
+        return weights @ np.log(list(known.values())), np.sqrt(np.maximum(variance, 0))
+
+
+def _covariance(a: NDArray[np.float64], b: NDArray[np.float64]) -> NDArray[np.float64]:
+    distances = np.square(a[:, None] - b[None]).sum(-1)
+    return _SHARED**2 + _OWN**2 * np.exp(-distances / 2)

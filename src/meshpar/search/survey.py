@@ -1,0 +1,156 @@
+"""What the search learns of a step before it splits anything: a trace, a plan on one device, and what the user fixed."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from meshpar.annotate.patterns import Leaf, Pattern
+from meshpar.annotate.primitive import Annotation
+from meshpar.annotate.spread import Spread
+from meshpar.annotate.trees import spec_per_leaf
+from meshpar.errors import ShardingError
+from meshpar.graph.ir import ANNOTATION, SHARD_MAP, Value
+from meshpar.hardware.hardware import Hardware, chip_of
+from meshpar.jit import Request
+from meshpar.layout.spec import ANY, Spec, parse_spec
+from meshpar.mesh import ProcessMesh
+from meshpar.pipeline.config import Pipeline
+from meshpar.pipeline.partition.labels import StageScope
+from meshpar.planned import Config, batch_leaves, plan
+from meshpar.report.summary import Summary
+from meshpar.search.dimensions import Dimensions
+from meshpar.search.parallelism import Use
+from meshpar.search.totals import totals_of
+from meshpar.trace.arguments import leaves_of
+from meshpar.trace.call import Call
+from meshpar.trace.tracing import Traced, trace
+
+_SILENT = Spec((), ANY)
+
+
+class Survey:
+    def __init__(
+        self, request: Request, call: Call, hardware: Hardware, mesh: ProcessMesh | None, pipeline: Pipeline
+    ) -> None:
+        """`pipeline` names the batch and the stages' axis."""
+        self.request, self.call, self.hardware, self.mesh, self.pipeline = request, call, hardware, mesh, pipeline
+        self.required = list(dict.fromkeys(_pattern_axes(request)))
+        """The axes that the user's specs name."""
+        around = mesh or self._single([*self.required, *_metadata_axes(call)])
+        self.leaves = self.leaves_for(request.patterns, around)
+        self.traced = trace(request.fn, call, around, request.line)
+        if mesh is None:
+            _free_from(around, self.traced)
+            outputs = spec_per_leaf(request.out_specs, self.traced.shapes[0], f"out_specs at {request.line}")
+            around = self._single([*around.dim_names, *(name for spec in outputs if spec for name in _axes(spec))])
+        self._around, self._silenced = around, dict[int, tuple[Annotation, Annotation]]()
+        probe = plan(self.traced, self._unsplit(None))
+        estimate = Summary(probe)
+        seconds = {work.run.op: seconds for work, seconds in estimate.op_seconds}
+        self.dimensions = Dimensions(probe, batch_leaves(call, self.leaves, pipeline, request.line), seconds)
+        self.totals = totals_of(probe, self.dimensions, estimate, chip_of(hardware))
+        self.annotations = [leaf.annotation and self._original(leaf.annotation) for leaf in probe.boundary.leaves]
+        """What the user says of each argument, in `specs` or in the model."""
+
+    def _single(self, names: Sequence[str]) -> ProcessMesh:
+        """One device, with any axis that the step may name."""
+        names = list(dict.fromkeys([*map(str, Use), self.pipeline.axis, *names]))
+        return ProcessMesh.grid(**dict.fromkeys(names, 1))  # type: ignore[arg-type]
+
+    def leaves_for(self, patterns: list[Pattern], mesh: ProcessMesh) -> list[Leaf]:
+        """Where the arguments lie now counts for nothing."""
+        return [replace(leaf, sharding=None) for leaf in leaves_of(self.call, patterns, mesh)]
+
+    def _unsplit(self, pipeline: Pipeline | None) -> Config:
+        def silence(annotation: Annotation) -> Annotation:
+            silent = replace(annotation, spec=_SILENT)
+            self._silenced[id(silent)] = silent, annotation
+            return silent
+
+        leaves = [replace(leaf, spreads=[]) for leaf in self.leaves]
+        return Config(self._around, leaves, self.request.out_specs, pipeline, self.hardware, silence)
+
+    def refusal_of(self, microbatches: int) -> ShardingError | None:
+        """Why the step cannot run in this many microbatches, on any mesh."""
+        try:
+            plan(self.traced, self._unsplit(Pipeline(microbatches, batch=self.pipeline.batch, axis="")))
+        except ShardingError as error:
+            return error
+        return None
+
+    @cached_property
+    def stages(self) -> int | None:
+        """How many the model marks, if any."""
+        labels = (op.site.innermost(StageScope) for op in self.traced.block.walk())
+        return max((label.number + 1 for label in labels if label), default=None)
+
+    @property
+    def is_batch_fixed(self) -> bool:
+        """Whether the user says how the examples are split."""
+        specs = ((self._original(silent).spec, value) for silent, value in self.dimensions.graph.annotated())
+        return any(e is not ANY and self._use_of(v, d) is Use.DATA for s, v in specs for d, e in enumerate(s.entries))
+
+    def _original(self, silent: Annotation) -> Annotation:
+        return self._silenced.get(id(silent), (silent, silent))[1]
+
+    @cached_property
+    def uses(self) -> dict[str, list[Use]]:
+        """For each axis that the user names, what it can be for. The likeliest comes first."""
+        seen: dict[str, Counter[Use | None]] = {name: Counter() for name in self.required}
+        for silent, value in self.dimensions.graph.annotated():
+            spec = self._original(silent).spec
+            for dim, entry in enumerate(spec.entries[: len(value.shape)]):
+                for axis in () if entry is ANY else entry:
+                    name = axis if isinstance(axis, str) else (spec.mesh or self._around).dim_names[axis]
+                    seen.setdefault(name, Counter())[self._use_of(value, dim)] += 1
+        spread = {axis for leaf in self.leaves for one in leaf.spreads for axis in one.axes}
+        return {name: _uses(name, found, name in spread) for name, found in seen.items()}
+
+    def _use_of(self, value: Value, dim: int) -> Use | None:
+        dimensions = self.dimensions
+        number = dimensions.classes.of(value, dim)
+        kinds = {Use.EXPERT: dimensions.experts, Use.TENSOR: dimensions.units, Use.CONTEXT: dimensions.positions}
+        kinds[Use.PIPELINE] = list(dimensions.stacks.values())
+        if number in dimensions.examples or (dim == 0 and value in map(dimensions.params.__getitem__, dimensions.batch)):
+            return Use.DATA
+        return next((use for use, own in kinds.items() if any(number in one.classes for one in own)), None)
+
+
+def _uses(name: str, seen: Counter[Use | None], is_spread: bool) -> list[Use]:
+    """None counts the dimensions that the search itself would not split."""
+    for use in (Use.EXPERT, Use.PIPELINE, Use.DATA, Use.TENSOR, Use.CONTEXT):
+        if seen[use] and use is not Use.DATA:
+            return [use]
+        if seen[use]:
+            return [Use.FSDP] if seen[None] or seen[Use.TENSOR] else [Use.DATA, Use.FSDP]
+    likely = [Use(name)] if name in list(Use) else []
+    return list(dict.fromkeys([*likely, *([Use.DATA, Use.FSDP] if is_spread else [Use.FSDP, Use.TENSOR])]))
+
+
+def _axes(spec: Spec) -> Iterator[str]:
+    return (axis for entry in spec.entries if entry is not ANY for axis in entry if isinstance(axis, str))
+
+
+def _pattern_axes(request: Request) -> Iterator[str]:
+    for value in (pattern.value for pattern in request.patterns):
+        yield from value.axes if isinstance(value, Spread) else _axes(value) if value else ()
+
+
+def _metadata_axes(call: Call) -> Iterator[str]:
+    boxed = (leaf for leaf in leaves_of(call, [], ProcessMesh([0])) if leaf.metadata is not None)
+    return (name for leaf in boxed for name in _axes(parse_spec(leaf.metadata, leaf.path)))
+
+
+def _free_from(mesh: ProcessMesh, traced: Traced) -> None:
+    """A bare `PartitionSpec` took the mesh that it was traced under. Anything else with a mesh has fixed its sizes."""
+    for op in traced.block.walk():
+        if op.name in (ANNOTATION, SHARD_MAP):
+            annotation = op.params["annotation"]
+            own = annotation.spec.mesh
+            if op.name == SHARD_MAP or annotation.strategy or (own and own.dim_names != mesh.dim_names):
+                raise ShardingError(
+                    f"mp.search at {traced.line} is to choose the mesh, but {annotation.subject} is written for one of "
+                    "given sizes; pass that one as mesh= in place of devices=, or annotate with axis names alone."
+                )
+            op.params = {"annotation": replace(annotation, spec=replace(annotation.spec, mesh=None))}

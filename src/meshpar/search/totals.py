@@ -1,0 +1,227 @@
+"""A step's work, traffic and memory with nothing split, added up by what could split them."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from meshpar.cost.estimate import Estimate
+from meshpar.graph.ir import CHECKPOINT, Block, Op, Value
+from meshpar.hardware.chips import Chip
+from meshpar.planned import Planned
+from meshpar.planner.strategy_graph import Kind, Node
+from meshpar.search.dimensions import Dimension, Dimensions
+
+
+class Room(NamedTuple):
+    """Into how many parts the tensor axes and the expert axes could cut something."""
+
+    units: int = 1
+    experts: int = 1
+
+
+@dataclass
+class Amount:
+    size: float = 0.0
+    count: float = 0.0
+
+    def add(self, size: float, count: float = 1) -> None:
+        self.size, self.count = self.size + size * count, self.count + count
+
+
+@dataclass
+class Compute:
+    seconds: float = 0.0
+    launches: float = 0.0
+    weight_bytes: float = 0.0
+    """Every microbatch reads these again."""
+
+
+class Stored(NamedTuple):
+    """Arguments that are alike in all that matters to how they can be stored."""
+
+    shape: tuple[int, ...]
+    units: int | None
+    experts: int | None
+    """These two are its dimensions of each kind."""
+    is_stack: bool
+    is_weight: bool
+
+
+@dataclass
+class Holding:
+    nbytes: float = 0.0
+    """This counts twice what is returned without being donated."""
+    as_used: float = 0.0
+    """A weight's bytes in the type that it is multiplied in."""
+    trained: float = 0.0
+    """This many of its elements have gradients."""
+    uses: float = 0.0
+    itemsize: int = 4
+
+
+@dataclass
+class Totals:
+    rows: int
+    positions: int
+    by_example: defaultdict[Room, Compute] = field(default_factory=lambda: defaultdict(Compute))
+    update: float = 0.0
+    """The seconds of the ops that see no example."""
+    stored: defaultdict[Stored, Holding] = field(default_factory=lambda: defaultdict(Holding))
+    inputs: Counter[Room] = field(default_factory=Counter)
+    """The bytes of the arguments that are by example: the batch, and a cache."""
+    saved: Counter[Room] = field(default_factory=Counter)
+    """At the peak, these bytes of activations are waiting for the backward pass."""
+    passing: Counter[Room] = field(default_factory=Counter)
+    """These are the other activations at the peak."""
+    reduced: Amount = field(default_factory=Amount)
+    """A split of the units reduces these activations."""
+    routed: Amount = field(default_factory=Amount)
+    """These activations go to experts and back."""
+    looked_up: Amount = field(default_factory=Amount)
+    mixed: defaultdict[int, Amount] = field(default_factory=lambda: defaultdict(Amount))
+    """By the heads that they have: the tensors of ops in which positions meet."""
+    keys: Counter[int] = field(default_factory=Counter)
+    """The bytes of those that have to be gathered if there are too few heads to trade the positions for."""
+    layers: list[float] = field(default_factory=list)
+    """The shares of the work between the places where the forward pass can be cut."""
+    width: float = 0.0
+    """About this many bytes of activations cross such a cut."""
+    trains: bool = False
+    has_checkpoint: bool = False
+
+
+def totals_of(planned: Planned, dimensions: Dimensions, probe: Estimate, chip: Chip) -> Totals:
+    block = planned.block
+    totals = Totals(dimensions.rows, max((one.size for one in dimensions.positions), default=1))
+    tally = _Tally(dimensions, totals)
+    seconds = tally.add_work(probe, chip.family.launch)
+    tally.add_arguments(planned.call.donated)
+    tally.add_traffic()
+    tally.add_layers(block, seconds)
+    tally.add_activations(block, probe)
+    totals.has_checkpoint = any(op.name == CHECKPOINT for op in block.walk())
+    return totals
+
+
+class _Tally:
+    def __init__(self, dimensions: Dimensions, totals: Totals) -> None:
+        self._dimensions, self._totals, self._graph = dimensions, totals, dimensions.graph
+        self._units, self._experts = _sizes_by_class(dimensions.units), _sizes_by_class(dimensions.experts)
+        self._positions = _sizes_by_class(dimensions.positions)
+        totals.trains = any(node.op and node.op.site.is_backward for node in self._graph.nodes)
+
+    def _room(self, values: Iterable[Value]) -> Room:
+        found, dimensions = [1, 1], self._dimensions
+        for value in values:
+            for i, sizes in enumerate((self._units, self._experts)):
+                for dim, size in dimensions.sizes_in(value, sizes).items():
+                    found[i] = max(found[i], min(size, sizes[dimensions.classes.of(value, dim)]))
+        return Room(*found)
+
+    def add_work(self, probe: Estimate, launch: float) -> Counter[Op]:
+        found: Counter[Op] = Counter()
+        for work, seconds in probe.op_seconds:
+            (node,), op = self._graph.of_op[work.run.op], work.run.op
+            found[op] += seconds  # type: ignore[assignment]
+            if not self._dimensions.is_by_example(node):
+                self._totals.update += seconds
+            elif seconds:
+                compute = self._totals.by_example[self._room((*op.inputs, *op.outputs))]
+                launches = work.times * (seconds >= launch * work.times)
+                compute.seconds += seconds - launch * launches
+                compute.launches += launches
+                shared = (v for v in (*op.inputs, *op.outputs) if node.rule.heavy and self._is_shared(v))
+                compute.weight_bytes += work.times * sum(value.nbytes for value in shared)
+        return found
+
+    def _is_shared(self, value: Value) -> bool:
+        return value not in self._dimensions.activations
+
+    def add_arguments(self, donated: Sequence[bool]) -> None:
+        dimensions, totals, graph = self._dimensions, self._totals, self._graph
+        stacks = _sizes_by_class(dimensions.stacks.values())
+        with_gradient = {
+            _classes_of(value, dimensions)
+            for node in graph.nodes
+            if node.op and node.op.site.is_backward and dimensions.is_by_example(node)
+            for value in filter(self._is_shared, node.writes)
+        }
+        returns_state = any(graph.arguments[leaf].reads for leaf in dimensions.weights)
+        for leaf, (node, param) in enumerate(zip(graph.arguments, dimensions.params)):
+            copies = 1 + (bool(node.reads) and not donated[leaf])
+            if param not in dimensions.owners:
+                totals.inputs[self._room([param])] += copies * param.nbytes
+                continue
+            units, experts = (min(dimensions.sizes_in(param, own), default=None) for own in (self._units, self._experts))
+            is_stack, used = 0 in dimensions.sizes_in(param, stacks), dimensions.weights.get(leaf)
+            holding = totals.stored[Stored(param.shape, units, experts, is_stack, used is not None)]
+            holding.nbytes += copies * param.nbytes
+            if used is not None:
+                holding.as_used += math.prod(param.shape) * used.dtype.itemsize
+                holding.uses, holding.itemsize = holding.uses + graph.weight.get(used, 1), param.dtype.itemsize
+                is_trained = bool(node.reads) if returns_state else _classes_of(used, dimensions) in with_gradient
+                holding.trained += math.prod(param.shape) * (totals.trains and is_trained)
+
+    def add_traffic(self) -> None:
+        dimensions, totals = self._dimensions, self._totals
+        for value, times in dimensions.reduced(dimensions.units).items():
+            totals.reduced.add(value.nbytes, times)
+        routed: dict[Value, float] = {}
+        for node in (node for node in self._graph.nodes if node.op and node.kind is Kind.OP):
+            own = [value for value in (*node.reads, *node.writes) if not self._is_shared(value)]
+            if node.rule.heavy and self._mixes_positions(node):
+                heads = self._room(own).units
+                totals.mixed[heads].add(sum(value.nbytes for value in own) / len(own), len(own) * node.weight)
+                totals.keys[heads] += node.weight * 2 * min(value.nbytes for value in node.reads[:2])  # type: ignore[assignment]
+            if not own or self._room(filter(self._is_shared, (*node.reads, *node.writes))).experts == 1:
+                continue
+            if node.rule.heavy:
+                routed |= {value: node.weight for value in own if self._room([value]).units == 1}
+            elif node.op and node.op.name.startswith(("gather", "scatter")):
+                totals.looked_up.add(max(value.nbytes for value in own), node.weight)
+        for value, times in routed.items():
+            totals.routed.add(value.nbytes, times)
+
+    def _mixes_positions(self, node: Node) -> bool:
+        own = [factor for factor, number in enumerate(node.classes) if number in self._positions]
+        is_between_activations = not any(map(self._is_shared, (*node.reads[:2], *node.writes)))
+        is_mixed = len(own) > 1 or any(f in node.rule.exchanged or f in node.rule.replicated for f in own)
+        return is_between_activations and is_mixed
+
+    def add_layers(self, block: Block, seconds: Counter[Op]) -> None:
+        layers, widths = [0.0], list[int]()
+        for op in (op for op in block.ops if op.site.phase == "forward"):
+            inside = [op, *(inner for region in op.regions for inner in region.walk())]
+            if not any(value in self._dimensions.activations for value in op.outputs):
+                continue
+            count = op.params["length"] if op in self._dimensions.stacks else 1
+            work = sum(seconds[inner] for inner in inside)
+            if not any(node.rule.heavy for inner in inside for node in self._graph.of_op[inner]):
+                layers[-1] += work
+                continue
+            layers += [work / count] * count
+            widths += [max((value.nbytes for value in op.inputs if not self._is_shared(value)), default=0)] * count
+        layers[:2] = [sum(layers[:2])]
+        self._totals.layers = [work / (sum(layers) or 1) for work in layers]
+        self._totals.width = sorted(widths)[len(widths) // 4] if widths else 0
+
+    def add_activations(self, block: Block, probe: Estimate) -> None:
+        """What the last matmul of the forward pass makes, such as logits, is not held for long."""
+        forward = [op for op in block.ops if op.site.phase == "forward"]
+        heavy = [i for i, op in enumerate(forward) if op.regions or self._graph.of_op[op][0].rule.heavy]
+        last = max(heavy, default=0)
+        early = set(forward[: last + bool(heavy and forward[last].regions)] if self._totals.trains else ())
+        for buffer, size in probe.held.at_peak.items():
+            if not self._is_shared(buffer.value):
+                kind = self._totals.saved if buffer.value.producer in early else self._totals.passing
+                kind[self._room([buffer.value])] += size
+
+
+def _sizes_by_class(dimensions: Iterable[Dimension]) -> dict[int, int]:
+    return {number: dimension.size for dimension in dimensions for number in dimension.classes}
+
+
+def _classes_of(value: Value, dimensions: Dimensions) -> frozenset[int]:
+    return frozenset(dimensions.classes.of(value, dim) for dim, size in enumerate(value.shape) if size > 1)
