@@ -63,10 +63,21 @@ def route(source: Layout, target: Layout, shape: Shape, sizes: Sizes, may_permut
     if not regained:
         return direct
     # An axis that is gathered only to be split again may instead wait on a dimension that nothing else uses.
-    used = {split.dim for layout in (source, target) for split, _ in splits(layout)}
-    axis = max(regained, key=sizes.__getitem__)
-    spare = next((d for d, size in enumerate(shape) if d not in used and size and size % sizes[axis] == 0), None)
-    return direct if spare is None else _search(source, target, sizes, (axis, Split(spare)), may_permute)
+    axis, used = max(regained, key=sizes.__getitem__), [1] * len(shape)
+    for split, other in splits(source) + splits(target):
+        used[split.dim] = math.lcm(used[split.dim], split.outer * sizes[other])
+    free = [Split(dim, outer) for dim, outer in enumerate(used) if outer == 1 or _slides(source[axis], target[axis])]
+    spare = min((s for s in free if shape[s.dim] and not shape[s.dim] % (s.outer * sizes[axis])), key=_depth, default=None)
+    return direct if spare is None else _search(source, target, sizes, (axis, spare), may_permute)
+
+
+def _slides(now: Placement, goal: Placement) -> bool:
+    """Whether an axis moves within a dimension, as for virtual stages. It may then wait below other axes too."""
+    return isinstance(now, Split) and isinstance(goal, Split) and now.dim == goal.dim and now != goal
+
+
+def _depth(split: Split) -> int:
+    return split.outer
 
 
 @functools.lru_cache(maxsize=1 << 17)
@@ -78,7 +89,8 @@ def renumbered(source: Layout, target: Layout, shape: Shape) -> tuple[Layout, La
         for layout in (source, target)
     )
     others = sorted({size for dim, size in enumerate(shape) if dim not in numbers})
-    return source, target, (0,) * len(numbers) + tuple(others)
+    matters = any(map(_slides, source, target))
+    return source, target, (*(shape[dim] * matters for dim in numbers), *others)
 
 
 def _bundles(source: Layout, target: Layout, sizes: Sizes) -> list[list[int]]:

@@ -59,7 +59,7 @@ def search(
         survey = Survey(request, call, hardware, kept, pipeline)
         exploration = Exploration(survey, count, specs or {})
         # Whatever is worth a warning gets one when the chosen step is planned.
-        with warnings.catch_warnings(action="ignore", category=ShardingWarning), _progress(exploration) as report:
+        with warnings.catch_warnings(action="ignore", category=ShardingWarning), _progress() as report:
             exploration.run(report)
     call.forget_values()
     if not exploration.best:
@@ -80,7 +80,7 @@ def _candidate(fn: Callable[..., Any], tried: Tried, jit_options: Mapping[str, A
 
 
 @contextmanager
-def _progress(exploration: Exploration) -> Iterator[Callable[[int, Parallelism], None]]:
+def _progress() -> Iterator[Callable[[int, Parallelism], None]]:
     """One line on standard error, written over and then wiped, once the search has taken a while."""
     start, width = time.monotonic(), 0
 
@@ -92,7 +92,7 @@ def _progress(exploration: Exploration) -> Iterator[Callable[[int, Parallelism],
     def report(number: int, one: Parallelism) -> None:
         if time.monotonic() - start >= _QUIET_SECONDS:
             axes = " ".join(f"{axis.name}={axis.size}" for axis in one.axes)
-            show(f"mp.search: plan {number} of at most {exploration.most_plans}, {axes}")
+            show(f"mp.search: planning layout {number}, {axes}")
 
     try:
         yield report

@@ -14,7 +14,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from meshpar.graph.ir import Op, Value
@@ -29,6 +29,7 @@ from meshpar.planner.weights import weights_of
 
 _LEAST_EXPERT_SHARE = 0.2
 """Experts or tables are worth an axis if they are this share of the weights."""
+_LEAST_TABLE_SHARE = 0.005
 _SUMS = ("add", "add_any")
 
 
@@ -145,9 +146,11 @@ class Dimensions:
         found: dict[Op, Dimension] = {}
         for node in sorted(ports, key=lambda node: -node.reads[0].nbytes):
             stack, leaf = node.reads[0], self.owners.get(node.reads[0])
-            if node.op and node.op.site.phase == "forward" and node.op not in found and leaf in self.weights:
-                if self.params[leaf].shape[0] == stack.shape[0]:
-                    found[node.op] = self._seeded(leaf, 0, 1)
+            if leaf is None or leaf not in self.weights or self.params[leaf].shape[0] != stack.shape[0]:
+                continue
+            if node.op and node.op.site.phase == "forward":
+                first = found.setdefault(node.op, own := self._seeded(leaf, 0, 1))
+                found[node.op] = replace(first, classes=first.classes | own.classes)
         return found
 
     @cached_property
@@ -175,12 +178,13 @@ class Dimensions:
     @cached_property
     def units(self) -> list[Dimension]:
         """The one that shares out most work comes first."""
-        others = self.classes.stepped.union(*(dimension.classes for dimension in self.experts))
+        unsplit = (node.classes[f] for node in self.graph.nodes if node.rule.heavy for f in node.rule.replicated)
+        others = self.classes.stepped.union(unsplit, *(dimension.classes for dimension in self.experts))
         offers = [one for one in self._of_weights if self.classes.of(self.params[one.leaf], one.dim) not in others]
         work = {one: sum(self._seconds.get(node.op, 0.0) for node in self._matmuls(one) if node.op) for one in offers}
 
         def merit(one: Dimension) -> tuple[float, int, int]:
-            sent = sum(value.nbytes * times for value, times in self.reduced([one]).items())
+            sent = sum(size * times for size, times in self.reduced([one]))
             return float(f"{work[one] / (sent + 1):.3e}"), len(one.classes), one.size
 
         found, taken = [], set[Node]()
@@ -188,26 +192,41 @@ class Dimensions:
             if taken.isdisjoint(matmuls := self._matmuls(one)):
                 found.append(one)
                 taken.update(matmuls)
-        return sorted(found, key=lambda one: -work[one])
+        return sorted(found, key=lambda one: -work[one]) + self._vocabularies(offers, found)
+
+    def _vocabularies(self, offers: list[Dimension], chosen: list[Dimension]) -> list[Dimension]:
+        """A lookup does no work to share, but a stage would hold and be sent all of its table."""
+        taken = frozenset[int]().union(*(one.classes for one in (*chosen, *self.experts)))
+        least = _LEAST_TABLE_SHARE * sum(self.params[leaf].nbytes for leaf in self.weights)
+        found = []
+        for one in offers if chosen else ():
+            lookups = (node for node in self.nodes(one) if node.op and node.op.name == "gather")
+            is_rows = any(node.classes[factor] in one.classes for node in lookups for factor in node.rule.reduced)
+            if is_rows and self.params[one.leaf].nbytes > least and not self.sizes_in(self.params[one.leaf], taken):
+                found.append(one)
+        return found
 
     def _matmuls(self, dimension: Dimension) -> list[Node]:
         return [node for node in self.nodes(dimension) if node.rule.heavy and self.is_by_example(node)]
 
-    def reduced(self, dimensions: Sequence[Dimension]) -> dict[Value, float]:
-        """The activations that a split of `dimensions` reduces or gathers, and how often. Sums are reduced once."""
-        found: dict[Value, float] = {}
+    def reduced(self, dimensions: Sequence[Dimension]) -> list[tuple[int, float]]:
+        """The bytes of each activation that a split of `dimensions` reduces or gathers, and how often.
+
+        Partial results that are only added up are reduced once.
+        """
+        found: dict[Value, tuple[int, float]] = {}
         for dimension in dimensions:
             for node in self.nodes(dimension):
                 own = {factor for factor, number in enumerate(node.classes) if number in dimension.classes}
-                if not own.isdisjoint(node.rule.reduced):
-                    found |= dict.fromkeys(node.writes, node.weight)
+                moved = [] if own.isdisjoint(node.rule.reduced) else list(node.writes)
                 if not own.isdisjoint(node.rule.replicated):
-                    found |= {value: node.weight for value in node.reads if self.sizes_in(value, dimension.classes)}
+                    moved += [value for value in node.reads if self.sizes_in(value, dimension.classes)]
+                found |= {value: (value.nbytes, node.weight) for value in moved}
         worklist = list(found)
         for value in worklist:
-            (node, _), *others = self.graph.readers.get(value) or [(None, 0)]
-            is_sum = node and node.op and (node.op.name in _SUMS or len(node.reads) == len(node.rule.linear) == 1)
-            if node and is_sum and not others and all(read in found for read in node.reads):
-                found[node.writes[0]] = max(found.pop(read) for read in set(node.reads))
-                worklist.append(node.writes[0])
-        return {value: times for value, times in found.items() if value in self.activations}
+            for node, _ in readers if len(readers := self.graph.readers.get(value, [])) == 1 else ():
+                is_sum = node.op and (node.op.name in _SUMS or len(node.reads) == len(node.rule.linear) == 1)
+                if is_sum and node.kind is Kind.OP and all(read in found for read in node.reads):
+                    found[node.writes[0]] = min(found.pop(read) for read in set(node.reads))
+                    worklist.append(node.writes[0])
+        return [sent for value, sent in found.items() if value in self.activations]

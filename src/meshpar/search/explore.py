@@ -18,11 +18,15 @@ from meshpar.search.specs import Writer, mesh_of, pipeline_of
 from meshpar.search.surrogate import Surrogate
 from meshpar.search.survey import Survey
 
-_MOST_PLANS, _LEAST_PLANS, _MOST_NODES = 14, 3, 200_000
-"""The work is bounded by counts and never by seconds, so that every process finds the same."""
+_MOST_PLANS, _LEAST_PLANS = 24, 3
+_EFFORT, _EFFORT_A_NODE = 150_000, 20
+"""A search may price this many strategies. It is bounded by counts and not seconds, so that every process agrees."""
+_ROUTES_A_STRATEGY, _STRATEGIES_A_PLAN = 8, 2000
+_AXIS_PRICE, _AXIS_PRICE_TO_SHOW = 0.003, 0.05
+"""A mesh with one more axis must promise this much more. It is slower to plan, and harder to read."""
 _KINDS = 4
 """The last plans go to other kinds, if there are fewer than these to show."""
-_OPTIMISM, _SLIGHT_GAIN = 0.7, 0.002
+_OPTIMISM, _SLIGHT_GAIN = 1.5, 0.002
 _HOPELESS = 1.3
 """Once a plan is known, nothing is planned that seems to need this many times the memory."""
 
@@ -53,17 +57,23 @@ class Exploration:
         self._time_ratios: dict[Parallelism, float] = {}
         self._memory_ratios: dict[Parallelism, float] = {}
         self._offer(self._space.parallelisms())
-        nodes = len(survey.dimensions.graph.nodes)
-        self.most_plans = min(max(_MOST_NODES // max(nodes, 1), _LEAST_PLANS), _MOST_PLANS)
+        self._effort, self._most_effort = 0.0, _EFFORT + _EFFORT_A_NODE * len(survey.dimensions.graph.nodes)
+
+    @property
+    def _plans_left(self) -> float:
+        """At the mean effort so far."""
+        affordable = self.planned * (self._most_effort / self._effort - 1) if self._effort else _MOST_PLANS
+        return min(max(affordable, _LEAST_PLANS - self.planned), _MOST_PLANS - self.planned)
 
     def _offer(self, found: dict[Parallelism, Rough]) -> None:
         self._points, self.considered = list(found), max(self.considered, len(found))
         self._rough = np.log(np.maximum(np.array(list(found.values())).reshape(-1, 2), 1e-12))
         self._surrogate = Surrogate(self._points, self._survey.hardware.domain)
+        self._axes = np.array([len(one.along(*Use)) for one in self._points])
         self._open = np.array([one not in self._time_ratios for one in self._points], bool)
 
     def run(self, report: Callable[[int, Parallelism], None]) -> None:
-        while self.planned < self.most_plans and len(self.refusals) < _MOST_PLANS and (i := self._next()) is not None:
+        while self._plans_left >= 1 and len(self.refusals) < _MOST_PLANS and (i := self._next()) is not None:
             report(self.planned + 1, self._points[i])
             self._open[i] = False
             try:
@@ -85,7 +95,7 @@ class Exploration:
             return None
         mean, deviation = self._surrogate.corrections(self._time_ratios)
         excess = self._rough[:, 1] + self._surrogate.corrections(self._memory_ratios)[0] - math.log(self._usable)
-        seconds = self._rough[:, 0] + mean + 4 * np.maximum(excess, 0)
+        seconds = self._rough[:, 0] + mean + 4 * np.maximum(excess, 0) + _AXIS_PRICE * (self._axes - 2)
         is_open = self._open & (excess < math.log(_HOPELESS))
         if not self.best:
             if is_open.any():
@@ -97,9 +107,9 @@ class Exploration:
         hopes = seconds - _OPTIMISM * deviation
         promising = is_open & (hopes < fastest - _SLIGHT_GAIN)
         others = is_open & np.array([one.kind not in self.best for one in self._points])
-        missing = min(_KINDS, self.most_plans // 3 + 1) - len(self.best)
-        if others.any() and missing > 0 and (not promising.any() or self.most_plans - self.planned <= missing):
-            return _least(seconds, others)
+        missing = min(_KINDS, (self.planned + self._plans_left) // 3 + 1) - len(self.best)
+        if others.any() and missing > 0 and (not promising.any() or self._plans_left < missing + 1):
+            return _least(seconds + _AXIS_PRICE_TO_SHOW * self._axes, others)
         return _least(hopes, promising) if promising.any() else None
 
     def _planned(self, one: Parallelism) -> Tried:
@@ -112,6 +122,9 @@ class Exploration:
 
     def _learn(self, tried: Tried, seconds: float, memory: float) -> None:
         one, self.planned = tried.parallelism, self.planned + 1
+        costs = tried.planned.completion.solution.costs
+        self._effort += sum(len(own.all) for own in costs.offered.values()) + costs.routes / _ROUTES_A_STRATEGY
+        self._effort += _STRATEGIES_A_PLAN
         self._time_ratios[one] = max(tried.seconds, 1e-12) / seconds
         if not tried.fits or tried.memory < memory or memory > self._usable:  # Otherwise it may be spending memory.
             self._memory_ratios[one] = max(tried.memory, 1) / memory

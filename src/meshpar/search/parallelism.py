@@ -28,6 +28,9 @@ class MeshAxis(NamedTuple):
     use: Use
 
 
+MeshAxes = tuple[MeshAxis, ...]
+
+
 class Looping(NamedTuple):
     microbatches: int = 1
     virtual_stages: int = 1
@@ -37,7 +40,7 @@ class Looping(NamedTuple):
 
 
 class Parallelism(NamedTuple):
-    axes: tuple[MeshAxis, ...]
+    axes: MeshAxes
     """The outermost comes first."""
     looping: Looping = Looping()
     spreads_weights: bool = True
@@ -45,18 +48,18 @@ class Parallelism(NamedTuple):
     spreads_state: bool = True
     """The optimizer's state is stored split over every axis that splits the examples."""
 
-    def along(self, *uses: Use) -> tuple[MeshAxis, ...]:
+    def along(self, *uses: Use) -> MeshAxes:
         return tuple(axis for axis in self.axes if axis.use in uses and axis.size > 1)
 
     def size(self, *uses: Use) -> int:
         return math.prod(axis.size for axis in self.axes if axis.use in uses)
 
     @property
-    def weight_axes(self) -> tuple[MeshAxis, ...]:
+    def weight_axes(self) -> MeshAxes:
         return self.along(*ON_EXAMPLES[1:]) if self.spreads_weights else ()
 
     @property
-    def state_axes(self) -> tuple[MeshAxis, ...]:
+    def state_axes(self) -> MeshAxes:
         """Those of the weights come first, so that a shard of the state lies within a shard of its weight."""
         return tuple(dict.fromkeys((*self.weight_axes, *(self.along(*ON_EXAMPLES) if self.spreads_state else ()))))
 

@@ -1,23 +1,26 @@
 """Time and memory from a step's totals, in microseconds of work. They only choose what is worth planning exactly."""
 
 import functools
-import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from meshpar.cost.network import Tariff, tariff_of
+from meshpar.cost.network import tariff_of
 from meshpar.cost.roofline import Roofline
 from meshpar.hardware.hardware import Hardware, chip_of, usable_memory
-from meshpar.layout.traffic import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE
-from meshpar.search.parallelism import ON_BATCH, ON_EXAMPLES, MeshAxis, Parallelism, Use
-from meshpar.search.totals import Amount, Room, Totals
+from meshpar.layout.traffic import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, sent_per_byte
+from meshpar.search.parallelism import ON_BATCH, ON_EXAMPLES, Looping, MeshAxes, MeshAxis, Parallelism, Use
+from meshpar.search.totals import Amount, Totals
 
-_ACCUMULATOR_BYTES = 4
+_ACCUMULATOR_BYTES, _ACCUMULATOR_PASSES = 4, 2.5
+"""Each microbatch reads its gradients, and reads and writes their float32 totals."""
 _BRANCHES = 5
 """A tick has about this many."""
-_UNEVEN_TICKS = 1.1
+_UNEVEN_TICKS = 1.3
 """The halves of a split backward pass fill the ticks this much less evenly."""
+_SPLIT_SHARE = 0.95
+"""When memory is short, tensor axes split about this share of the activations."""
 
 
 class Rough(NamedTuple):
@@ -26,20 +29,28 @@ class Rough(NamedTuple):
     """That of the leanest plan."""
 
 
-class Storage(NamedTuple):
+@dataclass
+class Storage:
     """What a device's weights and state cost, in seconds and in bytes."""
 
-    gather: float
-    scatter: float
+    gather: float = 0.0
+    scatter: float = 0.0
     """These two are paid in every microbatch, unless there is room to hold the weights and gradients whole."""
-    once: float
-    update: float
-    lean: float
-    weights: float
-    gradients: float
+    reduce: float = 0.0
+    """This is paid once, along the axes that do not split the weights."""
+    lean: float = 0.0
+    """The arguments and the gradients, as they are stored."""
+    weights: float = 0.0
+    gradients: float = 0.0
     """These two are whole: the weights as they are used, and their accumulators."""
-    share: float
-    """A device stores this share of its weights."""
+    shards: float = 0.0
+    """The device's own part of `weights`."""
+    unstacked: float = 0.0
+    """The largest of the weights that are in no stack. Its stage is sent all of it."""
+
+    @property
+    def share(self) -> float:
+        return self.shards / (self.weights or 1)
 
 
 def ways(size: int, devices: int) -> float:
@@ -53,48 +64,55 @@ class RoughModel:
         self._per_byte = Roofline(hardware).per_byte
         self._tariff, self._stages = functools.cache(self._find_tariff), functools.cache(self._find_stages)
         self._storage = functools.cache(self._find_storage)
+        self._unsplit = self._storage(Parallelism(())).lean or 1
 
     def of(self, one: Parallelism) -> Rough:
-        totals, (microbatches, virtual, schedule, by_stack) = self._totals, one.looping
-        ranks, passes = one.size(Use.PIPELINE), 1 + totals.trains
+        """A turn takes one microbatch through all the stages, and a device has `share` of the batch in it."""
+        totals, microbatches, ranks = self._totals, one.looping.microbatches, one.size(Use.PIPELINE)
         share = -(-totals.rows // (one.size(*ON_BATCH) * microbatches)) / totals.rows
         share /= ways(totals.positions, one.size(Use.CONTEXT))
-        storage = self._storage(Parallelism(one.axes, spreads_weights=one.spreads_weights, spreads_state=one.spreads_state))
-        tensor, looped = one.size(Use.TENSOR), microbatches > 1 or ranks > 1
-        in_flight = (ranks - 1 + ranks * virtual) / (ranks * virtual) if ranks > 1 else 1
-        held = share * (min(in_flight, microbatches / ranks) * totals.saved.total() / (1 if ranks > 1 else 1))
-        held = (held + share * totals.passing.total()) / tensor ** 0.8 * (2 if schedule == "zero_bubble" else 1)
-        memory = storage.lean + held + self._split(totals.inputs, tensor) * share * microbatches / ranks
-        memory += (ranks > 1 and (virtual > 1 or not by_stack)) * storage.weights * storage.share
-
-        # The figures of a turn are for one microbatch on its way through all the stages.
-        compute, whole = self._compute(one, share), storage.weights + storage.gradients
-        has_room = looped and memory + whole * (1 - storage.share) <= self._usable
-        if looped:
-            compute += 2.5 * ranks * storage.gradients * (1 if has_room else storage.share) * self._per_byte
-        moved = 0 if has_room else ranks * (passes * storage.gather + storage.scatter)
-        once = storage.once + has_room * (storage.gather + storage.scatter)
-        if not looped:
-            moved, once = moved + once, 0
-        turn = compute + self._activation_traffic(one, share, compute) + self._exposed(moved, compute)
+        storage, is_looped = self._storage(one._replace(looping=Looping())), microbatches > 1 or ranks > 1
+        memory = self._memory(one, share, storage)
+        whole = storage.weights + is_looped * storage.gradients
+        is_held = memory + whole * (1 - storage.share) <= self._usable
+        held = 1 if is_held else storage.share
+        compute = self._compute(one, share)
+        compute += is_looped * _ACCUMULATOR_PASSES * ranks * storage.gradients * held * self._per_byte
+        in_turn = 0 if is_held else ranks * ((1 + totals.trains) * storage.gather + storage.scatter)
+        once = storage.reduce + is_held * (storage.gather + storage.scatter)
+        if not is_looped:  # Only then can it hide behind the work.
+            in_turn, once = in_turn + once, 0.0
+        turn = compute + self._activation_traffic(one, share) + self._exposed(in_turn, compute)
+        once += totals.update * storage.lean / self._unsplit
         if ranks == 1:
-            return Rough(microbatches * turn + once + storage.update, memory)
+            return Rough(microbatches * turn + once, memory)
+        return Rough(self._ticks(one, share, turn) + self._delivery(one, storage, held) + once, memory)
 
+    def _memory(self, one: Parallelism, share: float, storage: Storage) -> float:
+        totals, (microbatches, virtual, schedule, by_stack) = self._totals, one.looping
+        ranks, tensor = one.size(Use.PIPELINE), one.size(Use.TENSOR)
+        stashed = min(1 + (ranks - 1) / (ranks * virtual), microbatches / ranks) * (1 + (schedule == "zero_bubble"))
+        activations = share * (stashed * totals.saved + totals.passing) * (1 - _SPLIT_SHARE + _SPLIT_SHARE / tensor)
+        inputs = sum(size / ways(room.units, tensor) for room, size in totals.inputs.items()) * share * microbatches
+        copies = storage.shards * (1 + (ranks > 1 and (virtual > 1 or not by_stack)))
+        return storage.lean + activations + inputs + copies
+
+    def _ticks(self, one: Parallelism, share: float, turn: float) -> float:
+        (microbatches, virtual, schedule, by_stack), stages = one.looping, one.along(Use.PIPELINE)
+        ranks, is_split = one.size(Use.PIPELINE), schedule == "zero_bubble"
         typical, heaviest = self._stages(ranks * virtual, by_stack)
-        waiting = (ranks - 1) / (3 if schedule == "zero_bubble" else 1)
-        ticks = microbatches * virtual * max(ranks / microbatches, 1) ** (virtual > 1) + waiting
-        seconds = turn * (ticks * typical + microbatches * (heaviest - typical))
-        seconds *= _UNEVEN_TICKS if schedule == "zero_bubble" else 1
-        stages = one.along(Use.PIPELINE)
-        send = passes * self._seconds(PERMUTE, one.axes, stages, Amount(totals.width * share / tensor, 1))
-        seconds += (ticks + waiting) * (send + _BRANCHES * self._chip.family.host_wait)
-        if virtual > 1 or not by_stack:
-            delivered = (storage.weights + storage.gradients) * storage.share
-            once += self._seconds(ALL_TO_ALL, one.axes, stages, Amount(delivered, passes))
-        return Rough(seconds + once + storage.update, memory)
+        ticks = microbatches + (virtual - 1) * max(microbatches, ranks) + (ranks - 1) / (3 if is_split else 1)
+        work = turn * (ticks * typical + microbatches * (heaviest - typical)) * (_UNEVEN_TICKS if is_split else 1)
+        send = self._seconds(PERMUTE, one.axes, stages, Amount(self._totals.width * share / one.size(Use.TENSOR), 1))
+        waits = _BRANCHES * (1 + 2 * is_split) * self._chip.family.host_wait
+        return work + (ticks + (ranks - 1) * self._totals.trains) * ((1 + self._totals.trains) * send + waits)
 
-    def _split(self, sizes: Mapping[Room, float], tensor: int) -> float:
-        return sum(size / ways(room.units, tensor) for room, size in sizes.items())
+    def _delivery(self, one: Parallelism, storage: Storage, held: float) -> float:
+        """Virtual stages take a stack in another order than it is stored in, by two all-to-alls each way."""
+        _, virtual, _, by_stack = one.looping
+        sent = (storage.unstacked if by_stack else storage.weights) * held * (1 + self._totals.trains)
+        sent += 2 * (by_stack and virtual > 1) * (storage.weights + storage.gradients) * storage.share
+        return self._seconds(ALL_TO_ALL, one.axes, one.along(Use.PIPELINE), Amount(sent, 2))
 
     def _exposed(self, sending: float, compute: float) -> float:
         return sending - self._chip.efficiency.overlap * min(sending, compute)
@@ -103,11 +121,11 @@ class RoughModel:
         found, tensor, expert = 0.0, one.size(Use.TENSOR), one.size(Use.EXPERT)
         for room, compute in self._totals.by_example.items():
             reading = compute.weight_bytes / ways(room.experts, expert) * self._per_byte
-            found += max(compute.seconds * share, reading) / ways(room.units, tensor)
+            found += max(compute.seconds * share, reading) / ways(room.units, tensor) + compute.light * share / tensor
             found += compute.launches * self._chip.family.launch
         return found
 
-    def _activation_traffic(self, one: Parallelism, share: float, compute: float) -> float:
+    def _activation_traffic(self, one: Parallelism, share: float) -> float:
         totals, tensor, context = self._totals, one.size(Use.TENSOR), one.size(Use.CONTEXT)
 
         def seconds(kind: str, use: Use, amount: Amount, scale: float = 1) -> float:
@@ -123,56 +141,59 @@ class RoughModel:
         return found
 
     def _find_storage(self, one: Parallelism) -> Storage:
-        totals, (ranks, tensor, expert) = self._totals, (one.size(u) for u in (Use.PIPELINE, Use.TENSOR, Use.EXPERT))
-        gather = scatter = once = lean = weights = gradients = stored = unsplit = 0.0
-        for (shape, units, experts, is_stack, is_weight), holding in totals.stored.items():
-            left, parts = list(shape), float(ranks)
-            for dim, count in ((units, tensor), (experts, expert), (0 if is_stack else None, ranks)):
-                if dim is not None and left[dim] >= count:
-                    parts, left[dim] = parts * (1 if is_stack and dim == 0 else count), -(-left[dim] // count)
-            in_place = one.along(Use.EXPERT) if experts is not None else ()
-            spread = _dividing(left, [axis for axis in one.state_axes if axis not in in_place])
-            own = tuple(axis for axis in spread if axis in one.weight_axes)
-            count = math.prod(axis.size for axis in (own if is_weight else spread))
-            lean, unsplit = lean + holding.nbytes / parts / count, unsplit + holding.nbytes
-            if not is_weight:
+        found, ranks = Storage(), one.size(Use.PIPELINE)
+        for stored, holding in self._totals.stored.items():
+            shape, parts = list(stored.shape), 1
+            for dim, count in ((stored.units, one.size(Use.TENSOR)), (stored.experts, one.size(Use.EXPERT))):
+                if dim is not None and shape[dim] >= count:
+                    shape[dim], parts = -(-shape[dim] // count), parts * count
+            shape[:1] = [size // math.gcd(size, ranks) if stored.is_stack else size for size in shape[:1]]
+            in_place = one.along(Use.EXPERT) if stored.experts is not None else ()
+            of_state = _dividing(shape, [axis for axis in one.state_axes if axis not in in_place])
+            own = tuple(axis for axis in of_state if axis in one.weight_axes)
+            count, state_count = (math.prod(axis.size for axis in axes) for axes in (own, of_state))
+            found.lean += holding.nbytes / (parts * ranks * (count if stored.is_weight else state_count))
+            if not stored.is_weight:
                 continue
-            trained, uses = holding.trained / parts, holding.uses / ranks
-            used, gradient = holding.as_used / parts, trained * holding.as_used / math.prod(shape) / max(len([0]), 1)
-            gradient = used * min(holding.trained * holding.itemsize / holding.nbytes * 2, 1)
+            weights, uses = holding.as_used / (parts * ranks), holding.uses / ranks
+            gather = self._seconds(ALL_GATHER, one.axes, own, Amount(weights, uses))
+            found.gather, found.weights, found.shards = found.gather + gather, found.weights + weights, found.shards + weights / count
+            found.unstacked = max(found.unstacked, 0 if stored.is_stack else holding.as_used / holding.leaves / parts)
+            # With the state split further, what comes back is the new weight, in the type that it is stored in.
+            summed = stored.is_trained * (weights + (holding.as_stored / (parts * ranks) if state_count > count else weights))
             rest = tuple(axis for axis in one.along(*ON_EXAMPLES) if axis not in (*own, *in_place))
-            gather += self._seconds(ALL_GATHER, one.axes, own, Amount(used, uses))
-            scatter += trained and self._seconds(ALL_GATHER, one.axes, own, Amount(gradient, uses))
-            is_zero = len(spread) > len(own)
-            summed = (gradient + (trained * holding.itemsize if is_zero else gradient)) / count
-            once += trained and self._seconds(ALL_GATHER, one.axes, rest, Amount(summed, 1.5 * uses))
-            weights, gradients = weights + used, gradients + trained * _ACCUMULATOR_BYTES
-            stored, lean = stored + used / count, lean + 0
-            lean += trained * _ACCUMULATOR_BYTES / math.prod(axis.size for axis in spread)
-        update = totals.update * lean / (unsplit + sum(h.trained for h in totals.stored.values()) * 4 or 1)
-        return Storage(gather, scatter, once, update, lean, weights, gradients, stored / (weights or 1))
+            found.reduce += self._seconds(ALL_GATHER, one.axes, rest, Amount(summed / count, 1.5 * uses * stored.is_trained))
+            found.scatter += stored.is_trained * gather
+            gradients = stored.is_trained * holding.leaves * math.prod(stored.shape) * _ACCUMULATOR_BYTES / (parts * ranks)
+            found.gradients, found.lean = found.gradients + gradients, found.lean + gradients / state_count
+        return found
 
-    def _seconds(self, kind: str, axes: tuple[MeshAxis, ...], group: tuple[MeshAxis, ...], whole: Amount) -> float:
+    def _seconds(self, kind: str, axes: MeshAxes, group: MeshAxes, whole: Amount) -> float:
         """`whole` has the bytes of the larger side, on one device and over all the runs."""
         if not group:
             return 0.0
-        size, (latency, per_byte, _) = self._tariff(kind, axes, group)
-        sent = whole.size * (1 if kind == PERMUTE else (1 - 1 / size) * (2 if kind == ALL_REDUCE else 1))
-        return whole.count * latency + sent * per_byte
+        latency, per_byte = self._tariff(kind, axes, group)
+        return whole.count * latency + whole.size * per_byte
 
-    def _find_tariff(self, kind: str, axes: tuple[MeshAxis, ...], group: tuple[MeshAxis, ...]) -> tuple[int, Tariff]:
+    def _find_tariff(self, kind: str, axes: MeshAxes, group: MeshAxes) -> tuple[float, float]:
+        """The latency, and the seconds for each byte of the larger side. A ring may go in two levels."""
         size, devices = (math.prod(axis.size for axis in own) for own in (group, axes))
-        inside = inside_domain(axes, self._chip.domain)
-        members = math.prod(count for axis, count in zip(axes, inside) if axis in group)
-        return size, tariff_of(self._chip, devices, kind, size, size // members)
+        members = math.prod(count for axis, count in zip(axes, inside_domain(axes, self._chip.domain)) if axis in group)
+
+        def per_byte(size: int, domains: int) -> float:
+            sent = sent_per_byte(kind, size) / (size if kind == ALL_GATHER else 1)
+            return sent and sent * tariff_of(self._chip, devices, kind, size, domains).per_byte
+
+        found = per_byte(size, domains := size // members)
+        if kind in (ALL_GATHER, ALL_REDUCE):
+            found = min(found, per_byte(members, 1) + per_byte(domains, domains) / members)
+        return tariff_of(self._chip, devices, kind, size, domains).latency, found
 
     def _find_stages(self, stages: int, by_stack: bool) -> tuple[float, float]:
         """The shares of the work that a typical stage and the heaviest have."""
-        layers = self._totals.layers
+        layers, stack = self._totals.layers, self._totals.stack
         if by_stack:
-            layer, count = max(((w, len(list(run))) for w, run in itertools.groupby(layers[1:])), key=lambda p: p[1])
-            typical = layer * -(-count // stages)
-            return typical, typical + max(1 - layer * (count + 1), 0)
+            return stack.size / stages, stack.size / stages + 1 - stack.size
         low, high = max(*layers, 1 / stages), 1.0
         for _ in range(16):
             middle = math.sqrt(low * high)

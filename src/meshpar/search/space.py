@@ -7,14 +7,12 @@ from collections.abc import Iterator, Sequence
 
 from meshpar.hardware.hardware import usable_memory
 from meshpar.mesh import ProcessMesh
-from meshpar.search.parallelism import ON_BATCH, Looping, MeshAxis, Parallelism, Use
+from meshpar.search.parallelism import ON_BATCH, Looping, MeshAxes, MeshAxis, Parallelism, Use
 from meshpar.search.rough import Rough, RoughModel, inside_domain
 from meshpar.search.survey import Survey
 
 _MOST_SHAPES, _MOST_OF_A_KIND, _MOST_LOOPINGS = 32, 4, 5
 _MOST_VIRTUAL_STAGES, _MOST_MICROBATCHES = 8, 1024
-
-MeshAxes = tuple[MeshAxis, ...]
 
 
 @functools.cache
@@ -125,8 +123,9 @@ class Space:
     def _variants(self, looped: Sequence[Parallelism]) -> Iterator[Parallelism]:
         loopings = [one.looping for one in looped]
         if looped[0].along(Use.PIPELINE) and not self._survey.request.pipeline:
+            may_split = self._totals.trains and not self._totals.has_checkpoint  # It would undo a checkpoint.
             loopings += [own._replace(by_stack=False) for own in loopings[:2] if own.by_stack]
-            loopings += [own._replace(schedule="zero_bubble") for own in loopings[:2] if self._totals.trains]
+            loopings += [own._replace(schedule="zero_bubble") for own in loopings[:2] if may_split]
         has_state = any(not stored.is_weight and stored.shape for stored in self._totals.stored)
         for axes in self._arrangements(looped[0].axes):
             plain = Parallelism(axes)

@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from meshpar.search.parallelism import Parallelism, Use
 from meshpar.search.rough import inside_domain
 
-_SHARED, _OWN, _NOISE = 0.15, 0.06, 0.004
-"""The logarithm of a ratio spreads by this much: for the whole step, between unlike parallelisms, and between like ones."""
+_LEAST_SPREAD = 0.06
+"""The logarithms of unlike parallelisms' ratios are taken to differ by this much, or by as much as they have."""
+_SHARED, _NOISE = 2.5, 0.3
+"""In units of that spread: what all the ratios of a step have in common, and what even like ones do not."""
 
 
 def _features(one: Parallelism, domain: int) -> list[float]:
@@ -34,14 +36,15 @@ class Surrogate:
     def corrections(self, known: Mapping[Parallelism, float]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """For each point, the mean and the deviation of the logarithm of exact over rough."""
         if not known:
-            return np.zeros(len(self._points)), np.full(len(self._points), _OWN)
+            return np.zeros(len(self._points)), np.zeros(len(self._points))
         seen = np.array([_features(one, self._domain) for one in known], float)
         across = _covariance(self._points, seen)
         weights = np.linalg.solve(_covariance(seen, seen) + _NOISE**2 * np.eye(len(seen)), across.T).T
-        variance = _SHARED**2 + _OWN**2 - (weights * across).sum(1)
-        return weights @ np.log(list(known.values())), np.sqrt(np.maximum(variance, 0))
+        variance = _SHARED**2 + 1 + _NOISE**2 - (weights * across).sum(1)
+        ratios = np.log(list(known.values()))
+        return weights @ ratios, max(ratios.std(), _LEAST_SPREAD) * np.sqrt(np.maximum(variance, 0))
 
 
 def _covariance(a: NDArray[np.float64], b: NDArray[np.float64]) -> NDArray[np.float64]:
     distances = np.square(a[:, None] - b[None]).sum(-1)
-    return _SHARED**2 + _OWN**2 * np.exp(-distances / 2)
+    return _SHARED**2 + np.exp(-distances / 2)

@@ -33,6 +33,8 @@ class Amount:
 @dataclass
 class Compute:
     seconds: float = 0.0
+    light: float = 0.0
+    """The seconds of the ops between the matmuls, which any axis can move to share."""
     launches: float = 0.0
     weight_bytes: float = 0.0
     """Every microbatch reads these again."""
@@ -47,18 +49,18 @@ class Stored(NamedTuple):
     """These two are its dimensions of each kind."""
     is_stack: bool
     is_weight: bool
+    is_trained: bool
 
 
 @dataclass
 class Holding:
     nbytes: float = 0.0
     """This counts twice what is returned without being donated."""
+    as_stored: float = 0.0
     as_used: float = 0.0
     """A weight's bytes in the type that it is multiplied in."""
-    trained: float = 0.0
-    """This many of its elements have gradients."""
     uses: float = 0.0
-    itemsize: int = 4
+    leaves: int = 0
 
 
 @dataclass
@@ -71,9 +73,9 @@ class Totals:
     stored: defaultdict[Stored, Holding] = field(default_factory=lambda: defaultdict(Holding))
     inputs: Counter[Room] = field(default_factory=Counter)
     """The bytes of the arguments that are by example: the batch, and a cache."""
-    saved: Counter[Room] = field(default_factory=Counter)
+    saved: int = 0
     """At the peak, these bytes of activations are waiting for the backward pass."""
-    passing: Counter[Room] = field(default_factory=Counter)
+    passing: int = 0
     """These are the other activations at the peak."""
     reduced: Amount = field(default_factory=Amount)
     """A split of the units reduces these activations."""
@@ -82,10 +84,12 @@ class Totals:
     looked_up: Amount = field(default_factory=Amount)
     mixed: defaultdict[int, Amount] = field(default_factory=lambda: defaultdict(Amount))
     """By the heads that they have: the tensors of ops in which positions meet."""
-    keys: Counter[int] = field(default_factory=Counter)
+    keys: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     """The bytes of those that have to be gathered if there are too few heads to trade the positions for."""
     layers: list[float] = field(default_factory=list)
     """The shares of the work between the places where the forward pass can be cut."""
+    stack: Amount = field(default_factory=Amount)
+    """The share of the work that is in scans over layers, and how many layers they have."""
     width: float = 0.0
     """About this many bytes of activations cross such a cut."""
     trains: bool = False
@@ -120,17 +124,18 @@ class _Tally:
                     found[i] = max(found[i], min(size, sizes[dimensions.classes.of(value, dim)]))
         return Room(*found)
 
-    def add_work(self, probe: Estimate, launch: float) -> Counter[Op]:
-        found: Counter[Op] = Counter()
+    def add_work(self, probe: Estimate, launch: float) -> dict[Op, float]:
+        found = defaultdict[Op, float](float)
         for work, seconds in probe.op_seconds:
             (node,), op = self._graph.of_op[work.run.op], work.run.op
-            found[op] += seconds  # type: ignore[assignment]
+            found[op] += seconds
             if not self._dimensions.is_by_example(node):
                 self._totals.update += seconds
             elif seconds:
                 compute = self._totals.by_example[self._room((*op.inputs, *op.outputs))]
                 launches = work.times * (seconds >= launch * work.times)
-                compute.seconds += seconds - launch * launches
+                compute.seconds += (seconds - launch * launches) * node.rule.heavy
+                compute.light += (seconds - launch * launches) * (not node.rule.heavy)
                 compute.launches += launches
                 shared = (v for v in (*op.inputs, *op.outputs) if node.rule.heavy and self._is_shared(v))
                 compute.weight_bytes += work.times * sum(value.nbytes for value in shared)
@@ -156,25 +161,24 @@ class _Tally:
                 continue
             units, experts = (min(dimensions.sizes_in(param, own), default=None) for own in (self._units, self._experts))
             is_stack, used = 0 in dimensions.sizes_in(param, stacks), dimensions.weights.get(leaf)
-            holding = totals.stored[Stored(param.shape, units, experts, is_stack, used is not None)]
-            holding.nbytes += copies * param.nbytes
+            is_trained = used is not None and (bool(node.reads) if returns_state else _classes_of(used, dimensions) in with_gradient)
+            holding = totals.stored[Stored(param.shape, units, experts, is_stack, bool(used), totals.trains and is_trained)]
+            holding.nbytes, holding.leaves = holding.nbytes + copies * param.nbytes, holding.leaves + 1
             if used is not None:
                 holding.as_used += math.prod(param.shape) * used.dtype.itemsize
-                holding.uses, holding.itemsize = holding.uses + graph.weight.get(used, 1), param.dtype.itemsize
-                is_trained = bool(node.reads) if returns_state else _classes_of(used, dimensions) in with_gradient
-                holding.trained += math.prod(param.shape) * (totals.trains and is_trained)
+                holding.as_stored, holding.uses = holding.as_stored + param.nbytes, holding.uses + graph.weight.get(used, 1)
 
     def add_traffic(self) -> None:
         dimensions, totals = self._dimensions, self._totals
-        for value, times in dimensions.reduced(dimensions.units).items():
-            totals.reduced.add(value.nbytes, times)
+        for size, times in dimensions.reduced(dimensions.units):
+            totals.reduced.add(size, times)
         routed: dict[Value, float] = {}
         for node in (node for node in self._graph.nodes if node.op and node.kind is Kind.OP):
             own = [value for value in (*node.reads, *node.writes) if not self._is_shared(value)]
             if node.rule.heavy and self._mixes_positions(node):
                 heads = self._room(own).units
                 totals.mixed[heads].add(sum(value.nbytes for value in own) / len(own), len(own) * node.weight)
-                totals.keys[heads] += node.weight * 2 * min(value.nbytes for value in node.reads[:2])  # type: ignore[assignment]
+                totals.keys[heads] += node.weight * 2 * min(value.nbytes for value in node.reads[:2])
             if not own or self._room(filter(self._is_shared, (*node.reads, *node.writes))).experts == 1:
                 continue
             if node.rule.heavy:
@@ -190,8 +194,8 @@ class _Tally:
         is_mixed = len(own) > 1 or any(f in node.rule.exchanged or f in node.rule.replicated for f in own)
         return is_between_activations and is_mixed
 
-    def add_layers(self, block: Block, seconds: Counter[Op]) -> None:
-        layers, widths = [0.0], list[int]()
+    def add_layers(self, block: Block, seconds: dict[Op, float]) -> None:
+        layers, widths, stack = [0.0], list[int](), Amount()
         for op in (op for op in block.ops if op.site.phase == "forward"):
             inside = [op, *(inner for region in op.regions for inner in region.walk())]
             if not any(value in self._dimensions.activations for value in op.outputs):
@@ -202,9 +206,11 @@ class _Tally:
                 layers[-1] += work
                 continue
             layers += [work / count] * count
+            stack.add(work / count, count * (op in self._dimensions.stacks))
             widths += [max((value.nbytes for value in op.inputs if not self._is_shared(value)), default=0)] * count
         layers[:2] = [sum(layers[:2])]
         self._totals.layers = [work / (sum(layers) or 1) for work in layers]
+        self._totals.stack = Amount(stack.size / (sum(layers) or 1), stack.count)
         self._totals.width = sorted(widths)[len(widths) // 4] if widths else 0
 
     def add_activations(self, block: Block, probe: Estimate) -> None:
@@ -215,8 +221,8 @@ class _Tally:
         early = set(forward[: last + bool(heavy and forward[last].regions)] if self._totals.trains else ())
         for buffer, size in probe.held.at_peak.items():
             if not self._is_shared(buffer.value):
-                kind = self._totals.saved if buffer.value.producer in early else self._totals.passing
-                kind[self._room([buffer.value])] += size
+                self._totals.saved += size * (buffer.value.producer in early)
+                self._totals.passing += size * (buffer.value.producer not in early)
 
 
 def _sizes_by_class(dimensions: Iterable[Dimension]) -> dict[int, int]:
