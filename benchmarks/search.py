@@ -2,7 +2,7 @@
 
 Usage: python -m benchmarks.search [experts] [cost] [--cases NAME ...]
 
-Run through `benchmarks/offline`, the measure `compile` builds each H100 winner with XLA's GPU back end.
+Run through `benchmarks/offline`, the measure `compiled` builds each H100 winner with XLA's GPU back end.
 """
 
 import argparse
@@ -113,14 +113,23 @@ def cost(_: list[str]) -> None:
             print(f"{kind} 70B for {devices:,} devices: {pool.submit(_cost, devices, scanned).result()}", flush=True)
 
 
-def compile(names: list[str]) -> None:  # noqa: A001
+def compiled(names: list[str]) -> None:
     for name in (name for name in names if PROBLEMS[name].hardware.name == "h100"):
         problem = PROBLEMS[name]
         best, (step, shapes) = problem.searched(), problem.step_and_shapes()
-        mesh = mp.ProcessMesh(targets.ranks(best.mesh), best.mesh.dim_names, devices=targets.devices("h100", problem.devices))
+        sizes = dict(zip(best.mesh.dim_names, best.mesh.shape))
+        mesh = mp.ProcessMesh.grid(devices=targets.devices("h100", problem.devices), **sizes)
+        ours = mp.jit(step, mesh, specs=best.specs, pipeline=best.pipeline, hardware=problem.hardware, donate_argnums=DONATED)
+        memory = ours.lower(*shapes).compile(targets.OPTIONS["h100"]).memory_analysis()
+        held = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+        print(
+            f"{name}: {described(best)} holds {held / 1e9:.1f} GB of {problem.hardware.memory / 1e9:.0f}; "
+            f"predicted {best.plan.peak_memory / 1e9:.1f}",
+            flush=True,
+        )
 
 
-MEASURES = {measure.__name__: measure for measure in (experts, cost, compile)}
+MEASURES = {measure.__name__: measure for measure in (experts, cost, compiled)}
 
 
 def main() -> None:

@@ -3,15 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from meshpar.cost.fusion import local_bytes, needs_buffers
+from meshpar.cost.fusion import Stored, local_bytes, needs_buffers
 from meshpar.graph.ir import CHECKPOINT, SCAN
 from meshpar.layout.grid import Sizes
 from meshpar.layout.layout import local_shape, splits
 from meshpar.layout.traffic import ALL_GATHER, REDUCE_SCATTER
 from meshpar.program import Buffer, Instruction, Program, Reshard, Run
-
-Stored = list[tuple[list[Buffer], list[Buffer]]]
-"""What each instruction reads and writes, as `stored_buffers` gives it. The `hold_` functions add to it."""
 
 
 def hold_across_scans(program: Program, stored: Stored, sizes: Sizes, is_region: bool) -> None:

@@ -1,10 +1,16 @@
 """Which buffers XLA stores. An elementwise result that is read once is fused into its reader, and never stored."""
 
+from weakref import WeakKeyDictionary
+
 from meshpar.graph.effort import Effort, effort
 from meshpar.graph.ir import SHARD_MAP, Op
 from meshpar.layout.grid import Sizes
 from meshpar.layout.layout import shard_count
 from meshpar.program import Buffer, Instruction, Program, Reshard, Run
+
+Stored = list[tuple[list[Buffer], list[Buffer]]]
+_KNOWN = WeakKeyDictionary[Program, Stored]()
+"""Time and memory are each estimated more than once for a program, and this is a third of the work."""
 
 
 def local_bytes(buffer: Buffer, sizes: Sizes) -> int:
@@ -40,8 +46,14 @@ def _folded_scatters(program: Program, readers: dict[Buffer, list[Instruction]])
     return found
 
 
-def stored_buffers(program: Program, sizes: Sizes) -> list[tuple[list[Buffer], list[Buffer]]]:
+def stored_buffers(program: Program, sizes: Sizes) -> Stored:
     """Gives, for each instruction, the stored buffers that it reads and those that it writes."""
+    if program not in _KNOWN:
+        _KNOWN[program] = _stored_buffers(program, sizes)
+    return [(list(sources), list(made)) for sources, made in _KNOWN[program]]
+
+
+def _stored_buffers(program: Program, sizes: Sizes) -> Stored:
     readers: dict[Buffer, list[Instruction]] = {}
     for instr in program.instructions:
         for buffer in dict.fromkeys(instr.operands):

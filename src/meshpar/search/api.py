@@ -16,8 +16,6 @@ from meshpar.mesh import ProcessMesh, as_mesh
 from meshpar.mesh.checks import MOST_RANKS, is_integer
 from meshpar.pictures.ranks import counted
 from meshpar.pipeline.config import Batch, Pipeline, checked_batch
-from meshpar.report.plan import Plan
-from meshpar.report.summary import Summary
 from meshpar.runtime.moving import no_mesh_around
 from meshpar.search.code import jit_call
 from meshpar.search.explore import Exploration, Tried
@@ -72,11 +70,11 @@ def search(
 
 
 def _candidate(fn: Callable[..., Any], tried: Tried, jit_options: Mapping[str, Any]) -> Candidate:
-    planned, config = tried.planned, tried.planned.config
+    config = tried.plan._planned.config
     options = {"specs": tried.specs, "pipeline": config.pipeline, "hardware": config.hardware, **jit_options}
     step, code = jit(fn, config.mesh, **options), jit_call(getattr(fn, "__name__", ""), config.mesh, options)
     kind = " + ".join(tried.parallelism.kind) or "unsplit"
-    return Candidate(config.mesh, tried.specs, config.pipeline, Plan(planned), step, code, kind, Summary(planned))
+    return Candidate(config.mesh, tried.specs, config.pipeline, tried.plan, step, code, kind)
 
 
 @contextmanager

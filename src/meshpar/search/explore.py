@@ -9,8 +9,9 @@ import numpy as np
 from meshpar.annotate.patterns import parse_patterns
 from meshpar.errors import ShardingError
 from meshpar.hardware.hardware import usable_memory
-from meshpar.planned import Config, Planned, plan
-from meshpar.report.summary import Summary
+from meshpar.planned import Config, plan
+from meshpar.report.plan import Plan
+from meshpar.search.budget import Budget
 from meshpar.search.parallelism import Parallelism, Use
 from meshpar.search.rough import Rough, RoughModel
 from meshpar.search.space import Space
@@ -18,12 +19,11 @@ from meshpar.search.specs import Writer, mesh_of, pipeline_of
 from meshpar.search.surrogate import Surrogate
 from meshpar.search.survey import Survey
 
-_MOST_PLANS, _LEAST_PLANS = 24, 3
-_EFFORT, _EFFORT_A_NODE = 150_000, 20
-"""A search may price this many strategies. It is bounded by counts and not seconds, so that every process agrees."""
-_ROUTES_A_STRATEGY, _STRATEGIES_A_PLAN = 8, 2000
+_MOST_PLANS = 24
 _AXIS_PRICE, _AXIS_PRICE_TO_SHOW = 0.003, 0.05
-"""A mesh with one more axis must promise this much more. It is slower to plan, and harder to read."""
+"""A mesh with one more axis must promise this much more. It is harder to read."""
+_EFFORT_PRICE = 0.05
+"""A plan that would take all the effort must promise this much more."""
 _KINDS = 4
 """The last plans go to other kinds, if there are fewer than these to show."""
 _OPTIMISM, _SLIGHT_GAIN = 1.5, 0.002
@@ -34,7 +34,7 @@ _HOPELESS = 1.3
 class Tried(NamedTuple):
     parallelism: Parallelism
     specs: dict[str, Any]
-    planned: Planned
+    plan: Plan
     seconds: float
     memory: float
     fits: bool
@@ -56,24 +56,19 @@ class Exploration:
         self.considered = self.planned = 0
         self._time_ratios: dict[Parallelism, float] = {}
         self._memory_ratios: dict[Parallelism, float] = {}
+        self._effort = Budget(survey)
         self._offer(self._space.parallelisms())
-        self._effort, self._most_effort = 0.0, _EFFORT + _EFFORT_A_NODE * len(survey.dimensions.graph.nodes)
-
-    @property
-    def _plans_left(self) -> float:
-        """At the mean effort so far."""
-        affordable = self.planned * (self._most_effort / self._effort - 1) if self._effort else _MOST_PLANS
-        return min(max(affordable, _LEAST_PLANS - self.planned), _MOST_PLANS - self.planned)
 
     def _offer(self, found: dict[Parallelism, Rough]) -> None:
         self._points, self.considered = list(found), max(self.considered, len(found))
         self._rough = np.log(np.maximum(np.array(list(found.values())).reshape(-1, 2), 1e-12))
         self._surrogate = Surrogate(self._points, self._survey.hardware.domain)
         self._axes = np.array([len(one.along(*Use)) for one in self._points])
+        self._shares = np.array([self._effort.share_for(one) for one in self._points])
         self._open = np.array([one not in self._time_ratios for one in self._points], bool)
 
     def run(self, report: Callable[[int, Parallelism], None]) -> None:
-        while self._plans_left >= 1 and len(self.refusals) < _MOST_PLANS and (i := self._next()) is not None:
+        while self.planned + len(self.refusals) < _MOST_PLANS and (i := self._next()) is not None:
             report(self.planned + 1, self._points[i])
             self._open[i] = False
             try:
@@ -96,19 +91,22 @@ class Exploration:
         mean, deviation = self._surrogate.corrections(self._time_ratios)
         excess = self._rough[:, 1] + self._surrogate.corrections(self._memory_ratios)[0] - math.log(self._usable)
         seconds = self._rough[:, 0] + mean + 4 * np.maximum(excess, 0) + _AXIS_PRICE * (self._axes - 2)
+        seconds += _EFFORT_PRICE * self._shares
         is_open = self._open & (excess < math.log(_HOPELESS))
         if not self.best:
-            if is_open.any():
+            if is_open.any() and self._effort.left > -1:
                 return _least(seconds, is_open)
             leanest = _least(excess, self._open)
             is_leaner = not self.leanest or excess[leanest] < math.log(0.9 * self.leanest.memory / self._usable)
             return leanest if is_leaner else None
+        is_open &= self._shares <= self._effort.left
         fastest = math.log(max(min(tried.seconds for tried in self.best.values()), 1e-12))
         hopes = seconds - _OPTIMISM * deviation
         promising = is_open & (hopes < fastest - _SLIGHT_GAIN)
         others = is_open & np.array([one.kind not in self.best for one in self._points])
-        missing = min(_KINDS, (self.planned + self._plans_left) // 3 + 1) - len(self.best)
-        if others.any() and missing > 0 and (not promising.any() or self._plans_left < missing + 1):
+        plans_left = min(self._effort.left / (1 - self._effort.left) * self.planned, _MOST_PLANS - self.planned)
+        missing = min(_KINDS, (self.planned + plans_left) // 3 + 1) - len(self.best)
+        if others.any() and missing > 0 and (not promising.any() or plans_left < missing + 1):
             return _least(seconds + _AXIS_PRICE_TO_SHOW * self._axes, others)
         return _least(hopes, promising) if promising.any() else None
 
@@ -117,14 +115,12 @@ class Exploration:
         mesh, specs = mesh_of(one, survey), self._writer.specs(one)
         leaves = survey.leaves_for(parse_patterns(specs, request.line), mesh)
         planned = plan(survey.traced, Config(mesh, leaves, request.out_specs, pipeline_of(one, survey), survey.hardware))
-        summary = Summary(planned)
-        return Tried(one, specs, planned, summary.timeline.seconds, summary.peak_memory, summary.fits)
+        shown = Plan(planned)
+        return Tried(one, specs, shown, shown.step_time or 0.0, shown.peak_memory, bool(shown.fits))
 
     def _learn(self, tried: Tried, seconds: float, memory: float) -> None:
         one, self.planned = tried.parallelism, self.planned + 1
-        costs = tried.planned.completion.solution.costs
-        self._effort += sum(len(own.all) for own in costs.offered.values()) + costs.routes / _ROUTES_A_STRATEGY
-        self._effort += _STRATEGIES_A_PLAN
+        self._effort.spend(tried.plan._planned)
         self._time_ratios[one] = max(tried.seconds, 1e-12) / seconds
         if not tried.fits or tried.memory < memory or memory > self._usable:  # Otherwise it may be spending memory.
             self._memory_ratios[one] = max(tried.memory, 1) / memory

@@ -4,8 +4,8 @@ from meshpar.errors import ShardingError
 from meshpar.hardware.hardware import usable_memory
 from meshpar.pictures.ranks import counted
 from meshpar.report.kinds import ACTIVATIONS
-from meshpar.report.summary import Summary
 from meshpar.search.explore import Exploration, Tried
+from meshpar.search.parallelism import Use
 from meshpar.search.space import Space
 from meshpar.search.survey import Survey
 
@@ -13,7 +13,8 @@ _MOST_DOUBLINGS, _LARGE_SHARE = 10, 0.25
 
 
 def no_fit(survey: Survey, exploration: Exploration, leanest: Tried) -> ShardingError:
-    summary, mesh = Summary(leanest.planned), leanest.planned.config.mesh
+    summary = leanest.plan._summary
+    mesh, boundary = summary.grid.mesh, summary.planned.boundary
     fixes = []
     if devices := _enough_devices(survey, exploration, leanest):
         fixes.append(f"use about {devices:,} devices")
@@ -21,7 +22,7 @@ def no_fit(survey: Survey, exploration: Exploration, leanest: Tried) -> Sharding
         if survey.totals.trains and not survey.totals.has_checkpoint:
             fixes.append("put jax.checkpoint around each layer")
         fixes.append("make the batch or its examples smaller")
-    if len(leanest.planned.boundary.reused) < len(leanest.planned.boundary.state):
+    if len(boundary.reused) < len(boundary.state):
         fixes.append("donate the state with donate_argnums")
     if survey.request.patterns:
         fixes.append("leave out some of your specs")
@@ -35,7 +36,7 @@ def no_fit(survey: Survey, exploration: Exploration, leanest: Tried) -> Sharding
 
 def _enough_devices(survey: Survey, exploration: Exploration, leanest: Tried) -> int | None:
     """By the rough model, scaled to the leanest plan."""
-    model, devices = exploration.model, leanest.planned.config.mesh.size
+    model, devices = exploration.model, leanest.parallelism.size(*Use)
     room = usable_memory(survey.hardware) * model.of(leanest.parallelism).memory / leanest.memory
     for _ in range(_MOST_DOUBLINGS):
         devices *= 2

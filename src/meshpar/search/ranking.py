@@ -31,7 +31,10 @@ class Candidate:
     """This is `mp.jit` of the function, as `code` makes it."""
     code: str
     _kind: str = field(repr=False)
-    _summary: Summary = field(repr=False)
+
+    @property
+    def _summary(self) -> Summary:
+        return self.plan._summary
 
     def __repr__(self) -> str:
         return f"# {_seconds(self)} a step, in {in_bytes(self.plan.peak_memory)} a device\n{self.code}"

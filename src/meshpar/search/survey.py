@@ -9,6 +9,7 @@ from meshpar.annotate.patterns import Leaf, Pattern
 from meshpar.annotate.primitive import Annotation
 from meshpar.annotate.spread import Spread
 from meshpar.annotate.trees import spec_per_leaf
+from meshpar.cost.estimate import Estimate
 from meshpar.errors import ShardingError
 from meshpar.graph.ir import ANNOTATION, SHARD_MAP, Value
 from meshpar.hardware.hardware import Hardware, chip_of
@@ -18,7 +19,6 @@ from meshpar.mesh import ProcessMesh
 from meshpar.pipeline.config import Pipeline
 from meshpar.pipeline.partition.labels import StageScope
 from meshpar.planned import Config, batch_leaves, plan
-from meshpar.report.summary import Summary
 from meshpar.search.dimensions import Dimensions
 from meshpar.search.parallelism import Use
 from meshpar.search.totals import totals_of
@@ -46,7 +46,8 @@ class Survey:
             around = self._single([*around.dim_names, *(name for spec in outputs if spec for name in _axes(spec))])
         self._around, self._silenced = around, dict[int, tuple[Annotation, Annotation]]()
         probe = plan(self.traced, self._unsplit(None))
-        estimate = Summary(probe)
+        done = probe.completion
+        estimate = Estimate(done.program, done.grid, done.reused(probe.boundary), hardware)
         seconds = {work.run.op: seconds for work, seconds in estimate.op_seconds}
         self.dimensions = Dimensions(probe, batch_leaves(call, self.leaves, pipeline, request.line), seconds)
         self.totals = totals_of(probe, self.dimensions, estimate, chip_of(hardware))
@@ -69,7 +70,7 @@ class Survey:
             return silent
 
         leaves = [replace(leaf, spreads=[]) for leaf in self.leaves]
-        return Config(self._around, leaves, self.request.out_specs, pipeline, self.hardware, silence)
+        return Config(self._around, leaves, self.request.out_specs, pipeline, None, silence)
 
     def refusal_of(self, microbatches: int) -> ShardingError | None:
         """Why the step cannot run in this many microbatches, on any mesh."""

@@ -1,0 +1,36 @@
+"""Bounds the work of a search, by counts and never by seconds, so that every process finds the same.
+
+The unit is a node of a strategy graph, which takes a quarter of a millisecond to plan.
+"""
+
+from meshpar.planned import Planned
+from meshpar.search.parallelism import Parallelism, Use
+from meshpar.search.survey import Survey
+
+_MOST = 70_000
+"""A search may spend this, and as much again as its step has nodes."""
+_OVERHEAD, _ROUTE = 800, 1 / 9
+_ROUTES, _MORE_ROUTES_AN_AXIS = 450, 3.5
+_COPIES_A_STAGE = 0.4
+"""Each stage has its own copy of a scan over layers, which is about this share of the step's nodes."""
+
+
+class Budget:
+    def __init__(self, survey: Survey) -> None:
+        self._nodes, self._is_scanned = len(survey.dimensions.graph.nodes), bool(survey.dimensions.stacks)
+        self._whole = _MOST + self._nodes
+        self.left = 1.0
+        """A share of the whole."""
+
+    def share_for(self, one: Parallelism) -> float:
+        """A guess, before it is planned."""
+        copies = one.size(Use.PIPELINE) * one.looping.virtual_stages - 1 if self._is_scanned else 0
+        routes = _ROUTES * _MORE_ROUTES_AN_AXIS ** len(one.along(*Use))
+        return self._share(self._nodes * (1 + _COPIES_A_STAGE * copies), routes)
+
+    def spend(self, planned: Planned) -> None:
+        costs = planned.completion.solution.costs
+        self.left -= self._share(len(costs.graph.nodes), costs.routes)
+
+    def _share(self, nodes: float, routes: float) -> float:
+        return (_OVERHEAD + nodes + _ROUTE * routes) / self._whole
