@@ -119,7 +119,9 @@ def compiled(names: list[str]) -> None:
         best, (step, shapes) = problem.searched(), problem.step_and_shapes()
         sizes = dict(zip(best.mesh.dim_names, best.mesh.shape))
         mesh = mp.ProcessMesh.grid(devices=targets.devices("h100", problem.devices), **sizes)
-        ours = mp.jit(step, mesh, specs=best.specs, pipeline=best.pipeline, hardware=problem.hardware, donate_argnums=DONATED)
+        ours = mp.jit(
+            step, mesh, specs=best.specs, pipeline=best.pipeline, hardware=problem.hardware, donate_argnums=DONATED
+        )
         memory = ours.lower(*shapes).compile(targets.OPTIONS["h100"]).memory_analysis()
         held = memory.argument_size_in_bytes + memory.temp_size_in_bytes
         print(

@@ -57,6 +57,19 @@ def test_trains_in_a_pipeline(capsys):
     assert_trained(output)
 
 
+def test_searches_for_a_mesh_and_trains_on_it(capsys):
+    main(["--steps", "10", "--mesh", "auto"])
+    output = capsys.readouterr().out
+    assert "The fastest:\nmp.jit(\n    train_step,\n    mp.ProcessMesh.grid(" in output
+    assert_trained(output)
+
+
+def test_a_search_needs_hardware(capsys):
+    with pytest.raises(SystemExit):
+        main(["--mesh", "auto", "--hardware", "none"])
+    assert "--mesh auto ranks plans by their time; give --hardware" in capsys.readouterr().err
+
+
 def test_resumes_with_other_hardware(tmp_path, monkeypatch, capsys):
     given, jit = [], mp.jit
     monkeypatch.setattr(mp, "jit", lambda *args, **options: given.append(options["hardware"]) or jit(*args, **options))

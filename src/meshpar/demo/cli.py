@@ -19,6 +19,7 @@ from meshpar.demo.model import CONTEXT
 from meshpar.demo.train import SPECS, Mismatch, train
 from meshpar.hardware.chips import CHIPS
 
+AUTO = "auto"
 STEPS, MOST_STEPS = 1200, 999_999_999  # The optimizer counts steps in 32 bits.
 MICROBATCHES, MOST_MICROBATCHES = 4, 256
 SIMULATED, MOST_SIMULATED = 8, 64
@@ -44,12 +45,16 @@ def parse_folder(name: str) -> Path:
     return Path(name)
 
 
-def parse_mesh(text: str) -> dict[str, int]:
+def parse_mesh(text: str) -> dict[str, int] | str:
+    if text == AUTO:
+        return text
     sizes: dict[str, int] = {}
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]+)\s*", part)
         if not match or int(match[2]) < 1:
-            raise argparse.ArgumentTypeError(f"expected axes with positive sizes, such as dp=2,tp=4, not {text!r}")
+            raise argparse.ArgumentTypeError(
+                f"expected auto, or axes with positive sizes, such as dp=2,tp=4, not {text!r}"
+            )
         if match[1] not in SPECS:
             raise argparse.ArgumentTypeError(f"unknown axis {match[1]!r}; the demo has {', '.join(SPECS)}")
         if match[1] in sizes:
@@ -83,8 +88,8 @@ def make_parser() -> Parser:
     parser.add_argument(
         "--mesh",
         type=parse_mesh,
-        metavar="pp=2,dp=2,tp=2",
-        help="pipeline, data and tensor-parallel sizes; any may be left out "
+        metavar="pp=2,dp=2,tp=2|auto",
+        help="pipeline, data and tensor-parallel sizes, of which any may be left out; or auto, to search "
         f"(default: all accelerators, or {SIMULATED} simulated CPU devices)",
     )
     parser.add_argument(
@@ -150,15 +155,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parser.parse_args(argv)
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     try:
-        mesh, text = choose_mesh(options.mesh), options.text or data.python_manual()
+        is_auto = options.mesh == AUTO
+        mesh, text = choose_mesh(None if is_auto else options.mesh), options.text or data.python_manual()
         device = mesh.to_jax().devices.flat[0]
         kind = "simulated CPU" if device.platform == "cpu" else device.device_kind
-        axes = ",".join(f"{name}={size}" for name, size in zip(mesh.dim_names, mesh.shape))
+        axes = AUTO if is_auto else ",".join(f"{name}={size}" for name, size in zip(mesh.dim_names, mesh.shape))
         microbatches = options.microbatches or (MICROBATCHES if "pp" in mesh.dim_names else None)
         with open_checkpoints(options.checkpoint) as checkpoints:
             console.print(f"Training on {len(text):,} bytes of text, with the mesh {axes} ({mesh.size} x {kind}).")
             hardware = choose_hardware(mesh, options.hardware)
-            train(text, mesh, hardware, microbatches, options.steps, checkpoints, console)
+            if is_auto and hardware is None:
+                parser.error("--mesh auto ranks plans by their time; give --hardware a preset, or measure")
+            train(text, mesh.size if is_auto else mesh, hardware, microbatches, options.steps, checkpoints, console)
     except (mp.ShardingError, CheckpointError) as error:
         parser.error(str(error))
     except Mismatch as error:

@@ -58,14 +58,14 @@ def make_optimizer(steps: int) -> optax.GradientTransformation:
 
 def train(
     text: bytes,
-    mesh: mp.ProcessMesh,
+    mesh: mp.ProcessMesh | int,
     hardware: mp.Hardware | None,
     microbatches: int | None,
     steps: int,
     checkpoints: Checkpoints | None,
     console: Console,
 ) -> None:
-    """Plan, resume or check the first step, train, and print a sample."""
+    """Plan, resume or check the first step, train, and print a sample. A count for `mesh` starts a search."""
     optimizer = make_optimizer(steps)
 
     def init(key: Array) -> tuple[Tree, Tree]:
@@ -77,13 +77,19 @@ def train(
         updates, opt_state = optimizer.update(grads, opt_state, params)
         return optax.apply_updates(params, updates), opt_state, loss
 
-    specs = {pattern: spec for axis in mesh.dim_names for pattern, spec in SPECS[axis].items()}
-    pipeline = mp.Pipeline(microbatches, batch="batch") if microbatches else None
-    step = mp.jit(train_step, mesh, specs=specs, pipeline=pipeline, hardware=hardware, donate_argnums=(0, 1))
-
     batch_at = partial(data.batch_at, text, BATCH, CONTEXT)
     key, batch = jax.random.key(0), batch_at(1)
     shapes = jax.eval_shape(init, key)
+
+    pipeline = mp.Pipeline(microbatches, batch="batch") if microbatches else None
+    options: dict[str, Any] = {"pipeline": pipeline, "hardware": hardware, "donate_argnums": (0, 1)}
+    if isinstance(mesh, int):
+        found = mp.search(train_step, *shapes, batch, devices=mesh, **options)
+        print(f"\n{found}\n\nThe fastest:\n{found[0].code}", flush=True)
+        step = found[0].step
+    else:
+        specs = {pattern: spec for axis in mesh.dim_names for pattern, spec in SPECS[axis].items()}
+        step = mp.jit(train_step, mesh, specs=specs, **options)
     plan = step.plan(*shapes, batch)
     print(f"\n{plan}\n", flush=True)
 

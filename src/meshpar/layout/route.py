@@ -67,7 +67,9 @@ def route(source: Layout, target: Layout, shape: Shape, sizes: Sizes, may_permut
     for split, other in splits(source) + splits(target):
         used[split.dim] = math.lcm(used[split.dim], split.outer * sizes[other])
     free = [Split(dim, outer) for dim, outer in enumerate(used) if outer == 1 or _slides(source[axis], target[axis])]
-    spare = min((s for s in free if shape[s.dim] and not shape[s.dim] % (s.outer * sizes[axis])), key=_depth, default=None)
+    spare = min(
+        (s for s in free if shape[s.dim] and not shape[s.dim] % (s.outer * sizes[axis])), key=_depth, default=None
+    )
     return direct if spare is None else _search(source, target, sizes, (axis, spare), may_permute)
 
 

@@ -15,13 +15,13 @@ from meshpar.report.summary import Summary
 _REPEATING = "gathering all its operands"
 
 
-class Chosen(NamedTuple):
+class Selected(NamedTuple):
     text: str
     """A whole sentence."""
     nodes: list[Node]
 
 
-def implementations(summary: Summary) -> Iterator[Chosen]:
+def implementations(summary: Summary) -> Iterator[Selected]:
     """The next best is found by planning the step again without the chosen one."""
     for i, (name, nodes) in enumerate(_by_name(summary).items()):
         ops = [node.op for node in nodes if node.op]
@@ -29,14 +29,14 @@ def implementations(summary: Summary) -> Iterator[Chosen]:
         line, title = ops[0].site.line_or(summary.line), ops[0].title.removesuffix("_backward")
         text = f"The {title} at {line} runs by {name}, {' and '.join(passes)}."
         if name == _REPEATING:
-            yield Chosen(f"{text} The kernel that it names takes no part of it; leave implementation=None.", nodes)
+            yield Selected(f"{text} The kernel that it names takes no part of it; leave implementation=None.", nodes)
             continue
         trial = replanned(summary, excluded=frozenset([name])) if i < trial_count(summary) else None
         if trial and name not in (others := _by_name(trial)):
             text += f" With {' and '.join(others)} in its place, {change(summary, trial)}."
         elif trial:
             text += " No other way fits its sizes."
-        yield Chosen(text, nodes)
+        yield Selected(text, nodes)
     graph = summary.planned.completion.solution.graph
     if spare := [op for op in graph.of_op if op.name == WHILE and not turns(op)]:
         text = (
@@ -44,7 +44,7 @@ def implementations(summary: Summary) -> Iterator[Chosen]:
             f"routing, which takes one; a device that sends a shard over {SPARE:.1%} more than that needs more."
         )
         sites = {op.site for op in spare}
-        yield Chosen(text, [node for node in graph.nodes if node.op and node.op.site in sites])
+        yield Selected(text, [node for node in graph.nodes if node.op and node.op.site in sites])
 
 
 def _by_name(summary: Summary) -> dict[str, list[Node]]:

@@ -13,7 +13,7 @@ from meshpar.program import Run
 from meshpar.report import listing, tree
 from meshpar.report.advice import Advice
 from meshpar.report.cards import PHASE_COLOURS, cards, timeline_figure
-from meshpar.report.implementations import Chosen
+from meshpar.report.implementations import Selected
 from meshpar.report.summary import Summary
 from meshpar.report.units import in_bytes, in_runs, in_seconds, type_text
 from meshpar.source import short_name
@@ -30,11 +30,11 @@ def _title(summary: Summary) -> str:
     return f"{summary.planned.traced.name} on {mesh_text(mesh.dim_names, mesh.shape)}"
 
 
-def document(summary: Summary, chosen: list[Chosen], advice: list[Advice]) -> str:
+def document(summary: Summary, chosen: list[Selected], advice: list[Advice]) -> str:
     return page(_title(summary), report(summary, chosen, advice))
 
 
-def report(summary: Summary, chosen: list[Chosen], advice: list[Advice]) -> Markup:
+def report(summary: Summary, chosen: list[Selected], advice: list[Advice]) -> Markup:
     groups = summary.groups
     mean = "; sending and work are means over the pipeline's ranks" * bool(summary.grid.mpmd)
     devices = counted(summary.grid.mesh.size, "device") + f" of {summary.hardware}" * bool(summary.hardware)

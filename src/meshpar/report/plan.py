@@ -14,7 +14,7 @@ from meshpar.pipeline.build import Stage
 from meshpar.pipeline.schedule.schedule import Schedule
 from meshpar.planned import Planned
 from meshpar.report import activity, advice, page, text, views, why
-from meshpar.report.implementations import Chosen, implementations
+from meshpar.report.implementations import Selected, implementations
 from meshpar.report.summary import Summary
 from meshpar.runtime import placing
 from meshpar.runtime.executable import argument_shardings
@@ -135,7 +135,7 @@ class Plan:
         return advice.advice(self._summary)
 
     @cached_property
-    def _chosen(self) -> list[Chosen]:
+    def _chosen(self) -> list[Selected]:
         return list(implementations(self._summary))
 
     def why(self, path_or_name: str) -> str:

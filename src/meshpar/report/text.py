@@ -11,7 +11,7 @@ from meshpar.pictures.ranks import counted
 from meshpar.pipeline.schedule import actions, schedule
 from meshpar.report import listing, tree
 from meshpar.report.advice import Advice
-from meshpar.report.implementations import Chosen
+from meshpar.report.implementations import Selected
 from meshpar.report.padding import padded_sizes, padding_waste
 from meshpar.report.summary import Summary
 from meshpar.report.units import in_bytes, in_flops, in_runs, in_seconds, type_text
@@ -20,13 +20,13 @@ _MOST_LINES, _MOST_ADVICE_LINES, _MOST_COLLECTIVES, _WIDTH, _WIDEST_CELL = 60, 1
 _STYLES = {"forward": "blue", "backward": "yellow", "update": "green", tree.ANNOTATED: "magenta", tree.INFERRED: "dim"}
 
 
-def plain(summary: Summary, chosen: list[Chosen], advice: list[Advice]) -> str:
+def plain(summary: Summary, chosen: list[Selected], advice: list[Advice]) -> str:
     return "\n".join(
         line.plain.rstrip() for line in lines(summary, chosen, advice, Console(file=io.StringIO()), _WIDTH)
     )
 
 
-def lines(summary: Summary, chosen: list[Chosen], advice: list[Advice], console: Console, width: int) -> list[Text]:
+def lines(summary: Summary, chosen: list[Selected], advice: list[Advice], console: Console, width: int) -> list[Text]:
     """Each is a `Text`, in which rich reads no markup, and none is wider than `width`."""
     found = [piece for line in _verdict(summary) for piece in _wrapped(line, console, width, "    ")[:3]]
     found += [piece for one in chosen for piece in _wrapped(_text(f"  {one.text}"), console, width, "    ")]

@@ -11,7 +11,7 @@ from meshpar.planner.constraints import constraint_of
 from meshpar.planner.strategy_graph import Kind, Node
 from meshpar.program import Buffer, Reshard
 from meshpar.report import views
-from meshpar.report.implementations import Chosen
+from meshpar.report.implementations import Selected
 from meshpar.report.meetings import Claim, Meeting, meetings
 from meshpar.report.origins import Chain, described, is_op
 from meshpar.report.summary import Summary
@@ -27,7 +27,7 @@ class Explanation(str):
         return str(self)
 
 
-def why(summary: Summary, chosen: list[Chosen], key: str) -> Explanation:
+def why(summary: Summary, chosen: list[Selected], key: str) -> Explanation:
     tensors = summary.tensors
     name = tensors.key(key)
     buffer, annotation = views.named_buffers(summary.planned)[name]

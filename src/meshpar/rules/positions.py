@@ -9,7 +9,7 @@ from jax import Array
 from meshpar.layout.grid import Axes
 from meshpar.ops.attention import halo, ring
 from meshpar.ops.attention.options import Window
-from meshpar.ops.attention.parts import Part, Pass, Unfit
+from meshpar.ops.attention.parts import Contribution, Pass, Unfit
 from meshpar.rules.rule import Implementation, Local, Unsupported
 from meshpar.spmd.device import Device
 
@@ -29,7 +29,9 @@ def _axes(local: Local) -> Axes:
     return local.axes(len(local.op.inputs[0].shape) - 3)
 
 
-def _run(spread: Callable[[Pass, Device, Axes], Part], window: Window, local: Local, *operands: Array) -> list[Array]:
+def _run(
+    spread: Callable[[Pass, Device, Axes], Contribution], window: Window, local: Local, *operands: Array
+) -> list[Array]:
     device, axes = local.device, _axes(local)
     if spread is ring.round_a_ring and device.in_branch:
         raise Unsupported

@@ -71,7 +71,8 @@ def search(
 
 def _candidate(fn: Callable[..., Any], tried: Tried, jit_options: Mapping[str, Any]) -> Candidate:
     config = tried.plan._planned.config
-    options = {"specs": tried.specs, "pipeline": config.pipeline, "hardware": config.hardware, **jit_options}
+    options: dict[str, Any] = {"specs": tried.specs, "pipeline": config.pipeline, "hardware": config.hardware}
+    options |= {name: value for name, value in jit_options.items() if name != "pipeline"}
     step, code = jit(fn, config.mesh, **options), jit_call(getattr(fn, "__name__", ""), config.mesh, options)
     kind = " + ".join(tried.parallelism.kind) or "unsplit"
     return Candidate(config.mesh, tried.specs, config.pipeline, tried.plan, step, code, kind)
@@ -114,16 +115,18 @@ def _checked_devices(devices: Any, mesh: ProcessMesh | None, line: Line) -> int:
             f"mp.search at {line}: devices is {reprlib.repr(devices)}; give a count from 1 to {MOST_RANKS:,}, such as "
             "jax.device_count(), or else a mesh= to keep."
         )
-    if mesh is None and devices is None:
+    if mesh is None and devices is not None:
+        return int(devices)
+    if mesh is None:
         raise ShardingError(
             f"mp.search at {line} has neither devices nor a mesh; give devices=, a count, to have the mesh chosen, or "
             "mesh= to keep one."
         )
-    if mesh is not None and devices not in (None, mesh.size):
+    if devices not in (None, mesh.size):
         raise ShardingError(
-            f"mp.search at {line} got devices={devices}, but its mesh, {mesh}, has {mesh.size}; give only one of the two."
+            f"mp.search at {line} got devices={devices}, but its mesh, {mesh}, has {mesh.size}; give only one."
         )
-    return mesh.size if mesh else int(devices)
+    return mesh.size
 
 
 def _checked_request(fn: Any, specs: Any, hardware: Hardware, jit_options: Mapping[str, Any], line: Line) -> Request:
@@ -134,5 +137,7 @@ def _checked_request(fn: Any, specs: Any, hardware: Hardware, jit_options: Mappi
             f"only devices, mesh, hardware, specs, batch, {', '.join(known)}."
         )
     if not callable(fn):
-        raise ShardingError(f"mp.search at {line} got a {type(fn).__name__} in place of a function; pass the step first.")
+        raise ShardingError(
+            f"mp.search at {line} got a {type(fn).__name__} in place of a function; pass the step first."
+        )
     return jit(fn, None, specs=specs, hardware=hardware, **jit_options).request

@@ -47,7 +47,9 @@ def _call(name: str, args: tuple[Any, ...], keywords: Mapping[str, Any], default
 
 def _literal(value: Any) -> str:
     if isinstance(value, Spread):
-        return _call("mp.Spread", value.axes, {"min_bytes": value.min_bytes, "regather": value.regather}, vars(Spread("_")))
+        return _call(
+            "mp.Spread", value.axes, {"min_bytes": value.min_bytes, "regather": value.regather}, vars(Spread("_"))
+        )
     if isinstance(value, Pipeline):
         keywords = {key: own for key, own in vars(value).items() if key != "microbatches"}
         keywords["batch"] = value.batch[0] if len(value.batch) == 1 else value.batch
@@ -67,4 +69,6 @@ def _literal(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, int) and value >= 10_000:
         return f"{value:_}"
-    return "..." if value is ... else "mp.ANY" if value is ANY else repr(value.item() if hasattr(value, "item") else value)
+    return (
+        "..." if value is ... else "mp.ANY" if value is ANY else repr(value.item() if hasattr(value, "item") else value)
+    )

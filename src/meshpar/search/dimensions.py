@@ -12,6 +12,7 @@ that gives Megatron's splits.
 
 import itertools
 import math
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -34,7 +35,7 @@ _SUMS = ("add", "add_any")
 
 
 @dataclass(frozen=True)
-class Dimension:
+class Splittable:
     classes: frozenset[int]
     """An axis on the seed reaches these."""
     leaf: int
@@ -66,30 +67,30 @@ class Dimensions:
         dims = enumerate(value.shape if value in self.graph.writer else ())
         return {dim: size for dim, size in dims if size > 1 and self.classes.of(value, dim) in classes}
 
-    def _seeded(self, leaf: int, dim: int, ways: int = 2) -> Dimension:
+    def _seeded(self, leaf: int, dim: int, ways: int = 2) -> Splittable:
         param = self.params[leaf]
         marks = Marks(self.classes, Grid(ProcessMesh([0]), (), math.gcd(ways, param.shape[dim])))
         marks.seed(Origin(None, param, dim), Mark(0, 1))
         marks.spread()
-        return Dimension(frozenset(marks.on), leaf, dim, param.shape[dim])
+        return Splittable(frozenset(marks.on), leaf, dim, param.shape[dim])
 
-    def nodes(self, dimension: Dimension) -> list[Node]:
+    def nodes(self, dimension: Splittable) -> list[Node]:
         return list(dict.fromkeys(n for number in sorted(dimension.classes) for n in self._nodes_of.get(number, ())))
 
     def is_weight_use(self, node: Node) -> bool:
         return node.kind is Kind.OP and any(value in self.owners and value.shape for value in node.reads)
 
     @cached_property
-    def positions(self) -> list[Dimension]:
+    def positions(self) -> list[Splittable]:
         """At most one for each argument of the batch."""
-        found: dict[int, Dimension] = {}
+        found: dict[int, Splittable] = {}
         for leaf in self.batch:
             for dim, size in itertools.islice(enumerate(self.params[leaf].shape), 1, None):
                 if leaf not in found and size > 1 and self._is_positions(dimension := self._seeded(leaf, dim, 1)):
                     found[leaf] = dimension
         return list(found.values())
 
-    def _is_positions(self, dimension: Dimension) -> bool:
+    def _is_positions(self, dimension: Splittable) -> bool:
         uses = [node for node in self.nodes(dimension) if node.rule.heavy and self.is_weight_use(node)]
         weights = (value for node in uses for value in node.reads if value in self.owners)
         is_features = any(self.sizes_in(value, dimension.classes) for value in weights)
@@ -131,7 +132,7 @@ class Dimensions:
         return any(value in self.activations for value in (*node.reads, *node.writes))
 
     @cached_property
-    def _of_weights(self) -> list[Dimension]:
+    def _of_weights(self) -> list[Splittable]:
         """One for each class, seeded at its largest weight."""
         seeds: dict[int, tuple[int, int]] = {}
         for leaf in sorted(self.weights, key=lambda leaf: -self.params[leaf].nbytes):
@@ -140,10 +141,10 @@ class Dimensions:
         return [self._seeded(*seed) for seed in seeds.values()]
 
     @cached_property
-    def stacks(self) -> dict[Op, Dimension]:
+    def stacks(self) -> dict[Op, Splittable]:
         """Each forward scan over layers, with its largest stack."""
         ports = (node for node in self.graph.nodes if node.port and node.port.stacked and node.port.enters)
-        found: dict[Op, Dimension] = {}
+        found: dict[Op, Splittable] = {}
         for node in sorted(ports, key=lambda node: -node.reads[0].nbytes):
             stack, leaf = node.reads[0], self.owners.get(node.reads[0])
             if leaf is None or leaf not in self.weights or self.params[leaf].shape[0] != stack.shape[0]:
@@ -154,14 +155,14 @@ class Dimensions:
         return found
 
     @cached_property
-    def experts(self) -> list[Dimension]:
+    def experts(self) -> list[Splittable]:
         found = [dimension for dimension in self._of_weights if self._is_experts(dimension)]
         sizes = {leaf: self.params[leaf].nbytes for leaf in self.weights}
         classes = frozenset[int]().union(*(dimension.classes for dimension in found))
         split = sum(size for leaf, size in sizes.items() if self.sizes_in(self.params[leaf], classes))
         return found if split > _LEAST_EXPERT_SHARE * sum(sizes.values()) else []
 
-    def _is_experts(self, dimension: Dimension) -> bool:
+    def _is_experts(self, dimension: Splittable) -> bool:
         """Whether most of the weights that have it are picked along it by activations smaller than moving them is."""
         picked = Counter[bool]()
         for node in filter(self.is_weight_use, self.nodes(dimension)):
@@ -176,16 +177,25 @@ class Dimensions:
         return picked[True] > picked[False]
 
     @cached_property
-    def units(self) -> list[Dimension]:
+    def units(self) -> list[Splittable]:
         """The one that shares out most work comes first."""
         unsplit = (node.classes[f] for node in self.graph.nodes if node.rule.heavy for f in node.rule.replicated)
         others = self.classes.stepped.union(unsplit, *(dimension.classes for dimension in self.experts))
         offers = [one for one in self._of_weights if self.classes.of(self.params[one.leaf], one.dim) not in others]
         work = {one: sum(self._seconds.get(node.op, 0.0) for node in self._matmuls(one) if node.op) for one in offers}
+        # Without this, a last matmul's columns, which need no reduction, would win over a pair of matmuls.
+        made = (
+            value.nbytes
+            for one in offers
+            for node in self._matmuls(one)
+            for value in node.writes
+            if value in self.activations
+        )
+        least = 2 * statistics.median_low([*made] or [1])
 
-        def merit(one: Dimension) -> tuple[float, int, int]:
+        def merit(one: Splittable) -> tuple[float, int, int]:
             sent = sum(size * times for size, times in self.reduced([one]))
-            return float(f"{work[one] / (sent + 1):.3e}"), len(one.classes), one.size
+            return float(f"{work[one] / (sent + least):.3e}"), len(one.classes), one.size
 
         found, taken = [], set[Node]()
         for one in sorted(filter(work.get, offers), key=merit, reverse=True):
@@ -194,7 +204,7 @@ class Dimensions:
                 taken.update(matmuls)
         return sorted(found, key=lambda one: -work[one]) + self._vocabularies(offers, found)
 
-    def _vocabularies(self, offers: list[Dimension], chosen: list[Dimension]) -> list[Dimension]:
+    def _vocabularies(self, offers: list[Splittable], chosen: list[Splittable]) -> list[Splittable]:
         """A lookup does no work to share, but a stage would hold and be sent all of its table."""
         taken = frozenset[int]().union(*(one.classes for one in (*chosen, *self.experts)))
         least = _LEAST_TABLE_SHARE * sum(self.params[leaf].nbytes for leaf in self.weights)
@@ -206,10 +216,10 @@ class Dimensions:
                 found.append(one)
         return found
 
-    def _matmuls(self, dimension: Dimension) -> list[Node]:
+    def _matmuls(self, dimension: Splittable) -> list[Node]:
         return [node for node in self.nodes(dimension) if node.rule.heavy and self.is_by_example(node)]
 
-    def reduced(self, dimensions: Sequence[Dimension]) -> list[tuple[int, float]]:
+    def reduced(self, dimensions: Sequence[Splittable]) -> list[tuple[int, float]]:
         """The bytes of each activation that a split of `dimensions` reduces or gathers, and how often.
 
         Partial results that are only added up are reduced once.

@@ -114,7 +114,9 @@ class Exploration:
         survey, request = self._survey, self._survey.request
         mesh, specs = mesh_of(one, survey), self._writer.specs(one)
         leaves = survey.leaves_for(parse_patterns(specs, request.line), mesh)
-        planned = plan(survey.traced, Config(mesh, leaves, request.out_specs, pipeline_of(one, survey), survey.hardware))
+        planned = plan(
+            survey.traced, Config(mesh, leaves, request.out_specs, pipeline_of(one, survey), survey.hardware)
+        )
         shown = Plan(planned)
         return Tried(one, specs, shown, shown.step_time or 0.0, shown.peak_memory, bool(shown.fits))
 

@@ -82,10 +82,14 @@ class Ranking(Sequence[Candidate]):
             return tag("tr", (tag(name + ".number" * (i in _NUMBERS), cell) for i, cell in enumerate(row)))
 
         def reason(one: Candidate) -> Any:
-            return tag("tr", tag("td.reason"), tag("td.reason.dim", why_it_lost(one, self[0]), colspan=len(_HEADER) - 1))
+            return tag(
+                "tr", tag("td.reason"), tag("td.reason.dim", why_it_lost(one, self[0]), colspan=len(_HEADER) - 1)
+            )
 
         rows = ([cells("td", row), reason(one) if i else None] for i, (one, row) in enumerate(zip(self, self._rows())))
-        dots = [Dot(one.plan.peak_memory, one._summary.timeline.seconds, f"{i} {one._kind}") for i, one in enumerate(self)]
+        dots = [
+            Dot(one.plan.peak_memory, one._summary.timeline.seconds, f"{i} {one._kind}") for i, one in enumerate(self)
+        ]
         return fragment(
             tag("h2", self._title),
             (tag("div.dim", note) for note in self._notes),
@@ -148,5 +152,7 @@ def _computes(own: Summary, best: Summary, more: str) -> str:
 _REASONS: dict[str, Callable[[Summary, Summary, str], str]] = {
     "communication": _waits,
     "compute": _computes,
-    "bubble": lambda own, best, more: f"its stages idle for {more} longer, as they fill, drain and wait for the heaviest",
+    "bubble": lambda own, best, more: (
+        f"its stages idle for {more} longer, as they fill, drain and wait for the heaviest"
+    ),
 }

@@ -157,14 +157,24 @@ class RoughModel:
                 continue
             weights, uses = holding.as_used / (parts * ranks), holding.uses / ranks
             gather = self._seconds(ALL_GATHER, one.axes, own, Amount(weights, uses))
-            found.gather, found.weights, found.shards = found.gather + gather, found.weights + weights, found.shards + weights / count
+            found.gather, found.weights, found.shards = (
+                found.gather + gather,
+                found.weights + weights,
+                found.shards + weights / count,
+            )
             found.unstacked = max(found.unstacked, 0 if stored.is_stack else holding.as_used / holding.leaves / parts)
             # With the state split further, what comes back is the new weight, in the type that it is stored in.
-            summed = stored.is_trained * (weights + (holding.as_stored / (parts * ranks) if state_count > count else weights))
+            summed = stored.is_trained * (
+                weights + (holding.as_stored / (parts * ranks) if state_count > count else weights)
+            )
             rest = tuple(axis for axis in one.along(*ON_EXAMPLES) if axis not in (*own, *in_place))
-            found.reduce += self._seconds(ALL_GATHER, one.axes, rest, Amount(summed / count, 1.5 * uses * stored.is_trained))
+            found.reduce += self._seconds(
+                ALL_GATHER, one.axes, rest, Amount(summed / count, 1.5 * uses * stored.is_trained)
+            )
             found.scatter += stored.is_trained * gather
-            gradients = stored.is_trained * holding.leaves * math.prod(stored.shape) * _ACCUMULATOR_BYTES / (parts * ranks)
+            gradients = (
+                stored.is_trained * holding.leaves * math.prod(stored.shape) * _ACCUMULATOR_BYTES / (parts * ranks)
+            )
             found.gradients, found.lean = found.gradients + gradients, found.lean + gradients / state_count
         return found
 

@@ -47,7 +47,9 @@ class Space:
         return found
 
     def least_memory(self, may_loop: bool) -> float:
-        return min((self._model.of(one).memory for looped in self._shapes(may_loop) for one in looped), default=math.inf)
+        return min(
+            (self._model.of(one).memory for looped in self._shapes(may_loop) for one in looped), default=math.inf
+        )
 
     def _shapes(self, may_loop: bool) -> Iterator[list[Parallelism]]:
         for axes in self._given_shapes(self._mesh) if self._mesh else self._free_shapes():
@@ -116,9 +118,10 @@ class Space:
         for count, virtual in itertools.product(counts if may_loop else (), range(1, _MOST_VIRTUAL_STAGES + 1)):
             stages = ranks * virtual
             is_even = len(self._stacked) == 1 and self._stacked[0] % stages == 0 and not marked
-            if stages == marked or (not marked and stages <= len(self._totals.layers) and (is_even or virtual <= 2)):
-                if count >= ranks or (count == counts[-1] and (virtual == 1 or marked)):
-                    yield Looping(count, virtual, by_stack=is_even)
+            can_cut = stages == marked if marked else stages <= len(self._totals.layers) and (is_even or virtual <= 2)
+            is_full = count >= ranks or (count == counts[-1] and (virtual == 1 or marked))
+            if can_cut and is_full:
+                yield Looping(count, virtual, by_stack=is_even)
 
     def _variants(self, looped: Sequence[Parallelism]) -> Iterator[Parallelism]:
         loopings = [one.looping for one in looped]
@@ -147,7 +150,9 @@ class Space:
         splits: list[list[MeshAxis]] = []
         if Use.DATA in names and Use.FSDP in names:
             for inner in divisors(size):
-                splits.append([MeshAxis(names[u], n, u) for u, n in ((Use.DATA, size // inner), (Use.FSDP, inner)) if n > 1])
+                splits.append(
+                    [MeshAxis(names[u], n, u) for u, n in ((Use.DATA, size // inner), (Use.FSDP, inner)) if n > 1]
+                )
         else:
             own = [axis for axis in axes if axis.use is Use.FSDP]
             splits = [[axis._replace(use=use) for axis in own] for use in uses[own[0].name]] if own else [[]]

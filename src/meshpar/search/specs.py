@@ -7,9 +7,10 @@ from typing import Any
 
 from meshpar.annotate.patterns import Pattern
 from meshpar.annotate.spread import Spread
+from meshpar.layout.spec import parse_spec
 from meshpar.mesh import ProcessMesh
 from meshpar.pipeline.config import Pipeline
-from meshpar.search.dimensions import Dimension
+from meshpar.search.dimensions import Splittable
 from meshpar.search.parallelism import ON_BATCH, MeshAxis, Parallelism, Use
 from meshpar.search.survey import Survey
 
@@ -32,7 +33,9 @@ def pipeline_of(one: Parallelism, survey: Survey) -> Pipeline | None:
         return survey.request.pipeline
     # With no stages, the axis must be one that the mesh does not have.
     taken = [axis.name for axis in one.axes if axis.size > 1]
-    axis = stages[0].name if stages else next(name for name in (given.axis, "_".join(["no", *taken])) if name not in taken)
+    axis = (
+        stages[0].name if stages else next(name for name in (given.axis, "_".join(["no", *taken])) if name not in taken)
+    )
     return Pipeline(count, batch=given.batch, schedule=schedule, axis=axis, virtual_stages=virtual)
 
 
@@ -56,7 +59,7 @@ class Writer:
             if leaf not in dimensions.batch:
                 return None
             dims = [dim for dim in dimensions.sizes_in(dimensions.params[leaf], classes) if dim][:1]
-            entries = [rows, *([None] * (dims[0] - 1) + [positions] if dims else [])]
+            entries = [rows, *[None] * (dims[0] - 1), positions] if dims else [rows]
             return [*entries, ...] if any(entries) else None
 
         wanted = {leaf: dimensions.params[leaf].nbytes for leaf in dimensions.batch}
@@ -68,10 +71,10 @@ class Writer:
         kinds = {Use.PIPELINE: [*dimensions.stacks.values()] * one.looping.by_stack, Use.EXPERT: dimensions.experts}
         kinds[Use.TENSOR] = dimensions.units
         split = {own: use for use, found in kinds.items() for own in found if 1 < one.size(use) <= own.size}
-        by_class: dict[int, Dimension] = {number: own for own in reversed(split) for number in own.classes}
+        by_class: dict[int, Splittable] = {number: own for own in reversed(split) for number in own.classes}
 
-        def places(leaf: int) -> dict[int, Dimension]:
-            param, found = dimensions.params[leaf], dict[Use, tuple[int, Dimension]]()
+        def places(leaf: int) -> dict[int, Splittable]:
+            param, found = dimensions.params[leaf], dict[Use, tuple[int, Splittable]]()
             for dim, size in dimensions.sizes_in(param, by_class).items() if param in dimensions.owners else ():
                 own = by_class[dimensions.classes.of(param, dim)]
                 if size % own.size == 0:
@@ -108,9 +111,15 @@ class Writer:
             offers = {}
             for text in _generalised(self._leaves[leaf].path):
                 pattern = Pattern(text, spec, self._survey.request.line)
-                reached = [i for i in self._matching(text) if not pattern.passes_over(self._leaves[i], pattern.value)]
+                reached = [
+                    i for i in self._matching(text) if not pattern.passes_over(self._leaves[i], parse_spec(spec, text))
+                ]
                 fresh = [i for i in reached if i not in annotated]
-                if text not in specs and text not in taken and all(spec_of(i) == spec and i not in in_model for i in fresh):
+                if (
+                    text not in specs
+                    and text not in taken
+                    and all(spec_of(i) == spec and i not in in_model for i in fresh)
+                ):
                     offers[text] = fresh
             if offers:
                 text = max(offers, key=lambda text: len({one for i in offers[text] for one in gives(i)} - given))

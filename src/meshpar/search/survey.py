@@ -1,10 +1,12 @@
-"""What the search learns of a step before it splits anything: a trace, a plan on one device, and what the user fixed."""
+"""What the search first learns of a step: its trace, a plan on one device, and what the user fixed."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
+from meshpar import compat
 from meshpar.annotate.patterns import Leaf, Pattern
 from meshpar.annotate.primitive import Annotation
 from meshpar.annotate.spread import Spread
@@ -22,6 +24,7 @@ from meshpar.planned import Config, batch_leaves, plan
 from meshpar.search.dimensions import Dimensions
 from meshpar.search.parallelism import Use
 from meshpar.search.totals import totals_of
+from meshpar.source import Line
 from meshpar.trace.arguments import leaves_of
 from meshpar.trace.call import Call
 from meshpar.trace.tracing import Traced, trace
@@ -38,10 +41,15 @@ class Survey:
         self.required = list(dict.fromkeys(_pattern_axes(request)))
         """The axes that the user's specs name."""
         around = mesh or self._single([*self.required, *_metadata_axes(call)])
+        for pattern in request.patterns if mesh is None else ():
+            if isinstance(pattern.value, Spec) and (pattern.value.mesh or _has_numbers(pattern.value)):
+                raise ShardingError(
+                    f"{pattern.subject} numbers a mesh axis or has a mesh of its own, but mp.search is to choose the "
+                    "mesh; use axis names alone, or give mesh= in place of devices=."
+                )
         self.leaves = self.leaves_for(request.patterns, around)
-        self.traced = trace(request.fn, call, around, request.line)
+        self.traced = (trace if mesh else _trace_for_any_sizes)(request.fn, call, around, request.line)
         if mesh is None:
-            _free_from(around, self.traced)
             outputs = spec_per_leaf(request.out_specs, self.traced.shapes[0], f"out_specs at {request.line}")
             around = self._single([*around.dim_names, *(name for spec in outputs if spec for name in _axes(spec))])
         self._around, self._silenced = around, dict[int, tuple[Annotation, Annotation]]()
@@ -113,7 +121,9 @@ class Survey:
         number = dimensions.classes.of(value, dim)
         kinds = {Use.EXPERT: dimensions.experts, Use.TENSOR: dimensions.units, Use.CONTEXT: dimensions.positions}
         kinds[Use.PIPELINE] = list(dimensions.stacks.values())
-        if number in dimensions.examples or (dim == 0 and value in map(dimensions.params.__getitem__, dimensions.batch)):
+        if number in dimensions.examples or (
+            dim == 0 and value in map(dimensions.params.__getitem__, dimensions.batch)
+        ):
             return Use.DATA
         return next((use for use, own in kinds.items() if any(number in one.classes for one in own)), None)
 
@@ -133,6 +143,10 @@ def _axes(spec: Spec) -> Iterator[str]:
     return (axis for entry in spec.entries if entry is not ANY for axis in entry if isinstance(axis, str))
 
 
+def _has_numbers(spec: Spec) -> bool:
+    return any(isinstance(axis, int) for entry in spec.entries if entry is not ANY for axis in entry)
+
+
 def _pattern_axes(request: Request) -> Iterator[str]:
     for value in (pattern.value for pattern in request.patterns):
         yield from value.axes if isinstance(value, Spread) else _axes(value) if value else ()
@@ -143,15 +157,27 @@ def _metadata_axes(call: Call) -> Iterator[str]:
     return (name for leaf in boxed for name in _axes(parse_spec(leaf.metadata, leaf.path)))
 
 
-def _free_from(mesh: ProcessMesh, traced: Traced) -> None:
-    """A bare `PartitionSpec` took the mesh that it was traced under. Anything else with a mesh has fixed its sizes."""
+def _trace_for_any_sizes(fn: Callable[..., Any], call: Call, mesh: ProcessMesh, line: Line) -> Traced:
+    """A bare `PartitionSpec` takes the mesh that it is traced under. Anything else with a mesh has fixed its sizes."""
+    start = f"mp.search at {line} is to choose the mesh, but"
+    try:
+        traced = trace(fn, call, mesh, line)
+    except ShardingError as error:
+        if error.__cause__ is None or not compat.is_mesh_clash(error.__cause__):
+            raise
+        raise ShardingError(
+            f"{start} the step uses a JAX mesh of its own, or axes other than {list(mesh.dim_names)}; pass its mesh as "
+            f"mesh= in place of devices=, or name those axes in specs. JAX said: {error.__cause__}"
+        ) from error.__cause__
     for op in traced.block.walk():
         if op.name in (ANNOTATION, SHARD_MAP):
             annotation = op.params["annotation"]
             own = annotation.spec.mesh
-            if op.name == SHARD_MAP or annotation.strategy or (own and own.dim_names != mesh.dim_names):
+            is_fixed = op.name == SHARD_MAP or annotation.strategy or _has_numbers(annotation.spec)
+            if is_fixed or (own and own.dim_names != mesh.dim_names):
                 raise ShardingError(
-                    f"mp.search at {traced.line} is to choose the mesh, but {annotation.subject} is written for one of "
-                    "given sizes; pass that one as mesh= in place of devices=, or annotate with axis names alone."
+                    f"{start} {annotation.subject} is written for one of given sizes; pass that one as mesh= in place "
+                    "of devices=, or annotate with axis names alone."
                 )
             op.params = {"annotation": replace(annotation, spec=replace(annotation.spec, mesh=None))}
+    return traced

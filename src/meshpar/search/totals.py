@@ -11,7 +11,7 @@ from meshpar.graph.ir import CHECKPOINT, Block, Op, Value
 from meshpar.hardware.chips import Chip
 from meshpar.planned import Planned
 from meshpar.planner.strategy_graph import Kind, Node
-from meshpar.search.dimensions import Dimension, Dimensions
+from meshpar.search.dimensions import Dimensions, Splittable
 
 
 class Room(NamedTuple):
@@ -40,7 +40,7 @@ class Compute:
     """Every microbatch reads these again."""
 
 
-class Stored(NamedTuple):
+class Alike(NamedTuple):
     """Arguments that are alike in all that matters to how they can be stored."""
 
     shape: tuple[int, ...]
@@ -70,7 +70,7 @@ class Totals:
     by_example: defaultdict[Room, Compute] = field(default_factory=lambda: defaultdict(Compute))
     update: float = 0.0
     """The seconds of the ops that see no example."""
-    stored: defaultdict[Stored, Holding] = field(default_factory=lambda: defaultdict(Holding))
+    stored: defaultdict[Alike, Holding] = field(default_factory=lambda: defaultdict(Holding))
     inputs: Counter[Room] = field(default_factory=Counter)
     """The bytes of the arguments that are by example: the batch, and a cache."""
     saved: int = 0
@@ -159,14 +159,23 @@ class _Tally:
             if param not in dimensions.owners:
                 totals.inputs[self._room([param])] += copies * param.nbytes
                 continue
-            units, experts = (min(dimensions.sizes_in(param, own), default=None) for own in (self._units, self._experts))
+            units, experts = (
+                min(dimensions.sizes_in(param, own), default=None) for own in (self._units, self._experts)
+            )
             is_stack, used = 0 in dimensions.sizes_in(param, stacks), dimensions.weights.get(leaf)
-            is_trained = used is not None and (bool(node.reads) if returns_state else _classes_of(used, dimensions) in with_gradient)
-            holding = totals.stored[Stored(param.shape, units, experts, is_stack, bool(used), totals.trains and is_trained)]
+            is_trained = used is not None and (
+                bool(node.reads) if returns_state else _classes_of(used, dimensions) in with_gradient
+            )
+            holding = totals.stored[
+                Alike(param.shape, units, experts, is_stack, bool(used), totals.trains and is_trained)
+            ]
             holding.nbytes, holding.leaves = holding.nbytes + copies * param.nbytes, holding.leaves + 1
             if used is not None:
                 holding.as_used += math.prod(param.shape) * used.dtype.itemsize
-                holding.as_stored, holding.uses = holding.as_stored + param.nbytes, holding.uses + graph.weight.get(used, 1)
+                holding.as_stored, holding.uses = (
+                    holding.as_stored + param.nbytes,
+                    holding.uses + graph.weight.get(used, 1),
+                )
 
     def add_traffic(self) -> None:
         dimensions, totals = self._dimensions, self._totals
@@ -225,7 +234,7 @@ class _Tally:
                 self._totals.passing += size * (buffer.value.producer not in early)
 
 
-def _sizes_by_class(dimensions: Iterable[Dimension]) -> dict[int, int]:
+def _sizes_by_class(dimensions: Iterable[Splittable]) -> dict[int, int]:
     return {number: dimension.size for dimension in dimensions for number in dimension.classes}
 
 

@@ -10,7 +10,7 @@ from jax import lax
 
 from meshpar.layout.grid import Axes
 from meshpar.ops.attention.options import Window
-from meshpar.ops.attention.parts import Arrays, Part, Pass, added, either, rows
+from meshpar.ops.attention.parts import Arrays, Contribution, Pass, added, either, rows
 from meshpar.spmd.device import Device
 
 
@@ -33,14 +33,14 @@ def reaches(window: Window, block: int, devices: int) -> Iterator[Reach]:
             )
 
 
-def with_halo(own: Pass, device: Device, axes: Axes) -> Part:
+def with_halo(own: Pass, device: Device, axes: Axes) -> Contribution:
     whole = own.part(own.queries, own.keys, own.options.window)
     for reach in reaches(own.options.window, own.length, device.grid.size(axes)):
         whole = _with_neighbour(whole, reach, own, device, axes)
     return whole
 
 
-def _with_neighbour(so_far: Part, reach: Reach, own: Pass, device: Device, axes: Axes) -> Part:
+def _with_neighbour(so_far: Contribution, reach: Reach, own: Pass, device: Device, axes: Axes) -> Contribution:
     count, index, (hops, length, window) = device.grid.size(axes), device.index(axes), reach
     query_start, key_start = (own.length - length, 0)[:: 1 if hops > 0 else -1]
     pairs = [(i + hops, i) for i in range(count) if 0 <= i + hops < count]
@@ -58,4 +58,4 @@ def _with_neighbour(so_far: Part, reach: Reach, own: Pass, device: Device, axes:
     near = either((index + hops >= 0) & (index + hops < count), own.merged(near, part.of_queries), near)
     edge, back = rows(so_far.of_keys, key_start, length), sent(own.narrowed(part.of_keys), [(b, a) for a, b in pairs])
     edge = either((index - hops >= 0) & (index - hops < count), added(edge, back), edge)
-    return Part(updated(so_far.of_queries, near, query_start), updated(so_far.of_keys, edge, key_start))
+    return Contribution(updated(so_far.of_queries, near, query_start), updated(so_far.of_keys, edge, key_start))

@@ -35,7 +35,7 @@ class Side(NamedTuple):
     segments: Array | None
 
 
-class Part(NamedTuple):
+class Contribution(NamedTuple):
     of_queries: Arrays
     of_keys: Arrays
     """This is empty in the forward pass."""
@@ -71,18 +71,18 @@ class Pass:
         self.queries, self.keys = (Side(own, rest[0] if rest else None) for own in ((query, *saved), (key, value)))
         self.length, self.dtype, self._wide = query.shape[1], query.dtype, jnp.promote_types(query.dtype, np.float32)
 
-    def part(self, queries: Side, keys: Side, window: Window) -> Part:
+    def part(self, queries: Side, keys: Side, window: Window) -> Contribution:
         (query, *saved), options = queries.arrays, self.options._replace(window=window)
         segments = () if queries.segments is None else (queries.segments, keys.segments)
         if obstacle := fused.obstacle(query, keys.arrays[0], bool(segments), options):
             raise Unfit(obstacle)
         if self.is_forward:
             output, log_sum = attention_p.bind(query, *keys.arrays, *segments, options=options)
-            return Part((output.astype(self._wide), log_sum.swapaxes(1, 2)), ())
+            return Contribution((output.astype(self._wide), log_sum.swapaxes(1, 2)), ())
         saved[1] = saved[1].swapaxes(1, 2)
         gradients = attention_backward_p.bind(query, *keys.arrays, *saved, *segments, options=options)
         of_query, *of_keys = (x.astype(self._wide) for x in gradients)
-        return Part((of_query,), tuple(of_keys))
+        return Contribution((of_query,), tuple(of_keys))
 
     def merged(self, first: Arrays, second: Arrays) -> Arrays:
         """What two parts give the same queries."""
@@ -101,11 +101,11 @@ class Pass:
         """In the results' types. A log-sum-exp has no features, and stays wide."""
         return tuple(x.astype(self.dtype) if x.ndim == 4 else x for x in arrays)
 
-    def results(self, whole: Part) -> list[Array]:
+    def results(self, whole: Contribution) -> list[Array]:
         found = (x if x.ndim == 4 else x.swapaxes(1, 2) for x in self.narrowed(whole.of_queries + whole.of_keys))
         return [x.reshape(*self._leading, *x.shape[1:]) for x in found]
 
-    def on_even_length(self, run: Callable[[], Part]) -> Part:
+    def on_even_length(self, run: Callable[[], Contribution]) -> Contribution:
         """If the block cannot be halved, it gets one more row, which is a document of its own."""
         if not self.length % 2:
             return run()

@@ -19,7 +19,7 @@ from jax import Array, lax
 
 from meshpar.layout.grid import Axes
 from meshpar.ops.attention.options import Window
-from meshpar.ops.attention.parts import Arrays, Part, Pass, Side, added, either, joined, rows
+from meshpar.ops.attention.parts import Arrays, Contribution, Pass, Side, added, either, joined, rows
 from meshpar.spmd.device import Device
 
 _ALL = Window()
@@ -61,7 +61,7 @@ class _Blocks:
         kept, taken = self._in_order(*self._halves(arrays))
         return joined(kept, self._traded(taken))
 
-    def against(self, keys: Side, source: Array) -> Part:
+    def against(self, keys: Side, source: Array) -> Contribution:
         """The part of this device's queries and the keys of the other device `source`."""
         own = self._pass
         if not self._is_causal:
@@ -70,25 +70,25 @@ class _Blocks:
         is_before = self.number(source) < self.number(self.index)
         always = own.part(late, first, _ALL)
         other = own.part(either(is_before, early, late), either(is_before, first, last), _ALL)
-        none = Part(own.nothing(other.of_queries), tuple(map(jnp.zeros_like, other.of_keys)))
+        none = Contribution(own.nothing(other.of_queries), tuple(map(jnp.zeros_like, other.of_keys)))
         if_before, if_after = either(is_before, (other, none), (none, other))
-        return Part(
+        return Contribution(
             joined(if_before.of_queries, own.merged(always.of_queries, if_after.of_queries)),
             joined(added(always.of_keys, if_before.of_keys), if_after.of_keys),
         )
 
 
-def round_a_ring(own: Pass, device: Device, axes: Axes) -> Part:
+def round_a_ring(own: Pass, device: Device, axes: Axes) -> Contribution:
     """Each turn sends its keys on before it works on them, so the send can overlap the work. Their gradients follow."""
     blocks = _Blocks(own, device, axes)
     pairs = [(i, (i + 1) % blocks.count) for i in range(blocks.count)]
     passed = functools.partial(jax.tree.map, lambda x: device.permute(x, axes, pairs))
 
-    def visit(so_far: Part, keys: Side, hops: Any) -> Part:
+    def visit(so_far: Contribution, keys: Side, hops: Any) -> Contribution:
         part = blocks.against(keys, (blocks.index - hops) % blocks.count)
-        return Part(own.merged(so_far.of_queries, part.of_queries), added(passed(so_far.of_keys), part.of_keys))
+        return Contribution(own.merged(so_far.of_queries, part.of_queries), added(passed(so_far.of_keys), part.of_keys))
 
-    def turn(state: tuple[Part, Side], hops: Array) -> tuple[tuple[Part, Side], None]:
+    def turn(state: tuple[Contribution, Side], hops: Array) -> tuple[tuple[Contribution, Side], None]:
         so_far, keys = state
         coming = passed(keys)
         return (visit(so_far, keys, hops), coming), None
@@ -99,16 +99,16 @@ def round_a_ring(own: Pass, device: Device, axes: Axes) -> Part:
     if blocks.count > 2:
         state, _ = lax.scan(turn, state, jnp.arange(1, blocks.count - 1, dtype=np.int32))
     whole = visit(*state, blocks.count - 1)
-    return Part(blocks.returned(whole.of_queries), blocks.returned(passed(own.narrowed(whole.of_keys))))
+    return Contribution(blocks.returned(whole.of_queries), blocks.returned(passed(own.narrowed(whole.of_keys))))
 
 
-def on_gathered_keys(own: Pass, device: Device, axes: Axes) -> Part:
+def on_gathered_keys(own: Pass, device: Device, axes: Axes) -> Contribution:
     keys = jax.tree.map(lambda x: device.join(x, axes, 1), own.keys)
     whole = own.part(own.queries, keys, _ALL) if own.options.window == _ALL else _causally(own, keys, device, axes)
-    return Part(whole.of_queries, tuple(device.reduce_scatter(x, axes, 1) for x in own.narrowed(whole.of_keys)))
+    return Contribution(whole.of_queries, tuple(device.reduce_scatter(x, axes, 1) for x in own.narrowed(whole.of_keys)))
 
 
-def _causally(own: Pass, keys: Side, device: Device, axes: Axes) -> Part:
+def _causally(own: Pass, keys: Side, device: Device, axes: Axes) -> Contribution:
     """The same parts as in a ring, on keys that are all at hand and in the user's order."""
     blocks = _Blocks(own, device, axes)
     half, index = blocks.half, blocks.index
@@ -119,18 +119,18 @@ def _causally(own: Pass, keys: Side, device: Device, axes: Axes) -> Part:
     def keys_of(source: Array) -> Side:
         return joined(*(rows(keys, start, half) for start in starts(source)))
 
-    def placed(gradients: Arrays, part: Part, source: Array) -> Arrays:
+    def placed(gradients: Arrays, part: Contribution, source: Array) -> Arrays:
         for i, start in enumerate(starts(source)):
             pieces = zip(gradients, own.narrowed(rows(part.of_keys, i * half, half)))
             gradients = tuple(lax.dynamic_update_slice_in_dim(whole, piece, start, 1) for whole, piece in pieces)
         return gradients
 
-    def turn(so_far: Part, source: Array) -> tuple[Part, None]:
+    def turn(so_far: Contribution, source: Array) -> tuple[Contribution, None]:
         part = blocks.against(keys_of(source), source)
-        return Part(own.merged(so_far.of_queries, part.of_queries), placed(so_far.of_keys, part, source)), None
+        return Contribution(own.merged(so_far.of_queries, part.of_queries), placed(so_far.of_keys, part, source)), None
 
     first = own.part(blocks.queries, keys_of(index), own.options.window)
     zeros = () if own.is_forward else tuple(map(jnp.zeros_like, keys.arrays))
     others = (index + jnp.arange(1, blocks.count, dtype=np.int32)) % blocks.count
-    whole, _ = lax.scan(turn, Part(first.of_queries, placed(zeros, first, index)), others)
-    return Part(blocks.returned(whole.of_queries), whole.of_keys)
+    whole, _ = lax.scan(turn, Contribution(first.of_queries, placed(zeros, first, index)), others)
+    return Contribution(blocks.returned(whole.of_queries), whole.of_keys)
