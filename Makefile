@@ -48,6 +48,7 @@ bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.long_context
 	$(BIN)/python -m benchmarks.dropless
+	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.two_hosts
 
 # These compile with XLA's GPU and TPU back ends (6 GB and 1.4 GB to install) and need no such hardware.
@@ -56,6 +57,7 @@ bench-h100: .venv-cuda12/.installed
 	benchmarks/offline $(<D)/bin/python -m benchmarks.traffic --target h100
 	benchmarks/offline $(<D)/bin/python -m benchmarks.ticks
 	benchmarks/offline $(<D)/bin/python -m benchmarks.real_size h100 $(ARGS)
+	benchmarks/offline $(<D)/bin/python -m benchmarks.search compiled
 
 bench-tpu: .venv-tpu/.installed
 	benchmarks/offline $(<D)/bin/python -m benchmarks.real_size tpu $(ARGS)

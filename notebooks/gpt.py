@@ -40,14 +40,14 @@ def mlp(p, x):
     return hidden @ p["down"]
 
 
-def layer(mlp, x, p):
+def layer(attention, mlp, x, p):
     weights = jax.tree.map(lambda w: w.astype(x.dtype), p)
     x = x + attention(weights, norm(x, p["attention_gain"]))
     return x + mlp(weights, norm(x, p["mlp_gain"])), None
 
 
-def loss_fn(params, tokens, mlp):
-    block = jax.checkpoint(partial(layer, mlp))
+def loss_fn(params, tokens, attention, mlp):
+    block = jax.checkpoint(partial(layer, attention, mlp))
     x = params["embed"].astype(jnp.bfloat16)[tokens[:, :-1]]
     if isinstance(params["layers"], list):
         for p in params["layers"]:
@@ -59,8 +59,8 @@ def loss_fn(params, tokens, mlp):
     return losses.mean()
 
 
-def train_step(params, opt_state, tokens, mlp=mlp):
-    loss, grads = jax.value_and_grad(loss_fn)(params, tokens, mlp)
+def train_step(params, opt_state, tokens, attention=attention, mlp=mlp):
+    loss, grads = jax.value_and_grad(loss_fn)(params, tokens, attention, mlp)
     updates, opt_state = optimizer.update(grads, opt_state, params)
     return optax.apply_updates(params, updates), opt_state, loss
 

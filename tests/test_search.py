@@ -298,6 +298,13 @@ def test_bad_options(options, message):
         mp.search(lambda w, x: x @ w, shaped(8, 8), shaped(8, 8), **options)
 
 
+def test_a_last_argument_that_is_not_the_batch():
+    args = shaped(8, 8), shaped(8, 8), jax.random.key(0)
+    with pytest.raises(mp.ShardingError, match=r"test_search\.py:\d+ finds no examples .* one of \['w', 'x', 'key'\]"):
+        mp.search(lambda w, x, key: x @ w, *args, devices=2, hardware=SLOW)
+    assert mp.search(lambda w, x, key: x @ w, *args, devices=2, hardware=SLOW, batch="x")[0].plan.repeated_flops == 0
+
+
 @pytest.mark.parametrize(
     "annotate",
     [

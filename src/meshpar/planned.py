@@ -86,7 +86,7 @@ def collector_paused() -> Iterator[None]:
 @collector_paused()
 def plan(traced: Traced, config: Config) -> Planned:
     mesh, pipeline, rules = config.mesh, config.pipeline, Rules()
-    batch = batch_leaves(traced.call, config.leaves, pipeline, traced.line) if pipeline else []
+    batch = batch_leaves(traced.call, config.leaves, pipeline, traced.line, "mp.jit") if pipeline else []
     if pipeline and {param.shape[0] for param in batch_params(traced.block, batch)} == {1}:
         pipeline = replace(pipeline, microbatches=1, overlap=1)  # One row is all there is to run.
     grid = pipeline_grid(mesh, pipeline) if pipeline else Grid(mesh)
@@ -139,7 +139,7 @@ def _revise(block: Block, boundary: Boundary, revise: Callable[[Annotation], Ann
     boundary.outputs = [revise(annotation) if annotation else None for annotation in boundary.outputs]
 
 
-def batch_leaves(call: Call, leaves: list[Leaf], pipeline: Pipeline, line: Line) -> list[bool]:
+def batch_leaves(call: Call, leaves: list[Leaf], pipeline: Pipeline, line: Line, caller: str) -> list[bool]:
     trees = zip(call.traced_slots, call.structure.children())
     slots, chosen = [slot for slot, tree in trees for _ in range(tree.num_leaves)], [False] * len(leaves)
     for which in pipeline.batch:
@@ -152,9 +152,9 @@ def batch_leaves(call: Call, leaves: list[Leaf], pipeline: Pipeline, line: Line)
         if not exists:
             names = [slot.labels[0] for slot in call.traced_slots]
             raise ShardingError(
-                f"mp.jit at {line}: the pipeline has no batch to cut, since batch={which!r} is not among the traced "
+                f"{caller} at {line}: the step has no batch to cut, since batch={which!r} is not among the traced "
                 f"arguments, {names}, or the paths inside them; name what holds the examples, as in "
-                f"Pipeline(..., batch={[leaf.path for leaf in leaves[-1:]] if '/' in str(which) else names[-1:]})."
+                f"batch={[leaf.path for leaf in leaves[-1:]] if '/' in str(which) else names[-1:]}."
             )
         chosen = list(map(operator.or_, chosen, found))
     return chosen

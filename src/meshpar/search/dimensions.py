@@ -50,7 +50,7 @@ class Dimensions:
         self.graph, self.params = probe.completion.solution.graph, probe.block.params
         self.classes, self._seconds = probe.completion.candidates.marks.classes, seconds
         given = batch_params(probe.block, batch)
-        self.rows = max(given, key=lambda param: param.nbytes).shape[0] if given else 1
+        self.rows = max(given, key=lambda param: param.nbytes).shape[0]
         self.batch = [i for i, param in enumerate(self.params) if param in given and param.shape[0] == self.rows]
         """The arguments that lead with the examples."""
         self.examples = frozenset[int]().union(*(self._seeded(i, 0, 1).classes for i in self.batch if self.rows > 1))

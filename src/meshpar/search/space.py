@@ -155,7 +155,8 @@ class Space:
                 )
         else:
             own = [axis for axis in axes if axis.use is Use.FSDP]
-            splits = [[axis._replace(use=use) for axis in own] for use in uses[own[0].name]] if own else [[]]
+            may_be_plain = any(Use.DATA in uses.get(axis.name, ()) for axis in own)
+            splits = [*[[axis._replace(use=Use.DATA) for axis in own]] * may_be_plain, own]
         missing = [sum(all(axis.name != name for axis in split) for name in self._survey.required) for split in splits]
         for split in (split for split, count in zip(splits, missing) if count == min(missing)):
             yield from self._orders(sorted(others + split, key=lambda axis: list(Use).index(axis.use)))

@@ -19,6 +19,7 @@ from meshpar.jit import Request
 from meshpar.layout.spec import ANY, Spec, parse_spec
 from meshpar.mesh import ProcessMesh
 from meshpar.pipeline.config import Pipeline
+from meshpar.pipeline.partition.batch import batch_params
 from meshpar.pipeline.partition.labels import StageScope
 from meshpar.planned import Config, batch_leaves, plan
 from meshpar.search.dimensions import Dimensions
@@ -52,12 +53,18 @@ class Survey:
         if mesh is None:
             outputs = spec_per_leaf(request.out_specs, self.traced.shapes[0], f"out_specs at {request.line}")
             around = self._single([*around.dim_names, *(name for spec in outputs if spec for name in _axes(spec))])
+        batch = batch_leaves(call, self.leaves, pipeline, request.line, "mp.search")
+        if not batch_params(self.traced.block, batch):
+            raise ShardingError(
+                f"mp.search at {request.line} finds no examples in batch={pipeline.batch[0]!r}, which holds only scalars "
+                f"and keys; name the argument that has them, one of {[slot.labels[0] for slot in call.traced_slots]}."
+            )
         self._around, self._silenced = around, dict[int, tuple[Annotation, Annotation]]()
         probe = plan(self.traced, self._unsplit(None))
         done = probe.completion
         estimate = Estimate(done.program, done.grid, done.reused(probe.boundary), hardware)
         seconds = {work.run.op: seconds for work, seconds in estimate.op_seconds}
-        self.dimensions = Dimensions(probe, batch_leaves(call, self.leaves, pipeline, request.line), seconds)
+        self.dimensions = Dimensions(probe, batch, seconds)
         self.totals = totals_of(probe, self.dimensions, estimate, chip_of(hardware))
         self.annotations = [leaf.annotation and self._original(leaf.annotation) for leaf in probe.boundary.leaves]
         """What the user says of each argument, in `specs` or in the model."""
@@ -65,7 +72,7 @@ class Survey:
     def _single(self, names: Sequence[str]) -> ProcessMesh:
         """One device, with any axis that the step may name."""
         names = list(dict.fromkeys([*map(str, Use), self.pipeline.axis, *names]))
-        return ProcessMesh.grid(**dict.fromkeys(names, 1))  # type: ignore[arg-type]
+        return ProcessMesh.grid(devices=None, **dict.fromkeys(names, 1))
 
     def leaves_for(self, patterns: list[Pattern], mesh: ProcessMesh) -> list[Leaf]:
         """Where the arguments lie now counts for nothing."""
