@@ -204,21 +204,23 @@ class Step:
         mesh = self._mesh or _mesh_around(call)
         with no_mesh_around(), self._lock:
             key, entries = (call.key(), placement_key(mesh), compat.trace_context()), self._cache.entries
-            is_new = key not in entries
-            if is_new:
-                planned = self._plan(copy.copy(call), mesh)
+            messages: list[str] = []
+            if key not in entries:
+                planned, messages = self._plan(copy.copy(call), mesh)
                 entries[key] = _Entry(planned, self._compiler_options)
                 planned.call.forget_values()
             entry = entries[key]
-        for message in Summary(entry.planned).warnings() if is_new else ():
+        for message in messages:
             warnings.warn(message, ShardingWarning, stacklevel=3)
         return entry
 
     @collector_paused()
-    def _plan(self, call: Call, mesh: ProcessMesh) -> Planned:
+    def _plan(self, call: Call, mesh: ProcessMesh) -> tuple[Planned, list[str]]:
+        """The plan, and its warnings."""
         request, leaves = self.request, leaves_of(call, self.request.patterns, mesh)
         config = Config(mesh, leaves, request.out_specs, request.pipeline, request.hardware)
-        return plan(trace(request.fn, call, mesh, request.line), config)
+        planned = plan(trace(request.fn, call, mesh, request.line), config)
+        return planned, Summary(planned).warnings()
 
 
 class Method(functools.partial[Any]):

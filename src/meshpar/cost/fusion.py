@@ -61,21 +61,22 @@ def _stored_buffers(program: Program, sizes: Sizes) -> Stored:
     fused: dict[Buffer, list[Buffer]] = {}
     params, results, found = set(program.params), set(program.results), []
     folded = _folded_scatters(program, readers)
+    kernels = set(filter(needs_buffers, program.instructions))
     for instr in program.instructions:
-        sources = list(dict.fromkeys(source for buffer in instr.operands for source in fused.get(buffer, [buffer])))
+        sources = list(dict.fromkeys([source for buffer in instr.operands for source in fused.get(buffer, (buffer,))]))
         # Nothing frees a parameter, so there is no gain in storing a device's part of one.
         is_part = isinstance(instr, Reshard) and instr.source in params
-        held = 0 if is_part else sum(local_bytes(source, sizes) for source in sources)
+        held = 0 if is_part or instr in kernels else sum([local_bytes(source, sizes) for source in sources])
         for buffer in instr.results:
             users, size = readers.get(buffer, []), local_bytes(buffer, sizes)
             if folded.get(buffer) is False and buffer not in results:
                 fused[buffer] = sources
-            if buffer in folded or needs_buffers(instr) or buffer in results or 2 * size < held > 1024:
+            if buffer in folded or instr in kernels or buffer in results or 2 * size < held > 1024:
                 continue
             own = effort(instr.op) if isinstance(instr, Run) else Effort.FUSIBLE
             is_view = own == Effort.VIEW or (isinstance(instr, Run) and instr.op.name == SHARD_MAP)
             is_cheap = len(users) == 1 or (held <= 1.1 * size and own < Effort.TRANSCENDENTAL)
-            if is_view or (is_cheap and not any(map(needs_buffers, users))):
+            if is_view or (is_cheap and kernels.isdisjoint(users)):
                 fused[buffer] = sources
         found.append((sources, [buffer for buffer in instr.results if buffer not in fused]))
     return found

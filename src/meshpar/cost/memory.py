@@ -29,7 +29,7 @@ def _holdings(program: Program, sizes: Sizes, reused: frozenset[Buffer], carried
     hold_across_scans(program, stored, sizes, is_region=carried is not None)
     carried = carried or frozenset()
     hold_throughout(stored, carried)
-    uses = Counter(buffer for sources, _ in stored for buffer in sources)
+    uses = Counter([buffer for sources, _ in stored for buffer in sources])
     uses.update(program.results)
     born: dict[Buffer, int] = {}
     freed_at: dict[Buffer, int] = {}
@@ -41,7 +41,8 @@ def _holdings(program: Program, sizes: Sizes, reused: frozenset[Buffer], carried
             uses[buffer] -= 1
         dying = [buffer for buffer in (*sources, *fresh) if buffer in born and not uses[buffer]]
         freed_at.update(dict.fromkeys(dying, i))
-        written, freed, inner = (sum(local_bytes(b, sizes) for b in buffers) for buffers in (fresh, dying, ()))
+        written, freed = sum([local_bytes(b, sizes) for b in fresh]), sum([local_bytes(b, sizes) for b in dying])
+        inner = 0
         if isinstance(instr, Run) and (programs := [instr.body] if instr.body else instr.regions):
             is_call = instr.op.name == CHECKPOINT or instr.body is not None
             late = carried if is_call else scattered_late(instr)

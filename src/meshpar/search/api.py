@@ -16,6 +16,7 @@ from meshpar.mesh import ProcessMesh, as_mesh
 from meshpar.mesh.checks import MOST_RANKS, is_integer
 from meshpar.pictures.ranks import counted
 from meshpar.pipeline.config import Batch, Pipeline, checked_batch
+from meshpar.planned import collector_paused
 from meshpar.runtime.moving import no_mesh_around
 from meshpar.search.code import jit_call
 from meshpar.search.explore import Exploration, Tried
@@ -53,7 +54,7 @@ def search(
     request = _checked_request(fn, specs, hardware, jit_options, line)
     pipeline = request.pipeline or Pipeline(1, batch=checked_batch(batch, f"mp.search at {line}"))
     call = Call(request.signature, args, {})
-    with no_mesh_around():
+    with no_mesh_around(), collector_paused():
         survey = Survey(request, call, hardware, kept, pipeline)
         exploration = Exploration(survey, count, specs or {})
         # Whatever is worth a warning gets one when the chosen step is planned.

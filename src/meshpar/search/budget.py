@@ -7,8 +7,7 @@ from meshpar.planned import Planned
 from meshpar.search.parallelism import Parallelism, Use
 from meshpar.search.survey import Survey
 
-_MOST = 70_000
-"""A search may spend this, and as much again as its step has nodes."""
+_WHOLE = 72_000
 _OVERHEAD, _ROUTE = 800, 1 / 9
 _ROUTES, _MORE_ROUTES_AN_AXIS = 450, 3.5
 _COPIES_A_STAGE = 0.4
@@ -18,7 +17,6 @@ _COPIES_A_STAGE = 0.4
 class Budget:
     def __init__(self, survey: Survey) -> None:
         self._nodes, self._is_scanned = len(survey.dimensions.graph.nodes), bool(survey.dimensions.stacks)
-        self._whole = _MOST + self._nodes
         self.left = 1.0
         """A share of the whole."""
 
@@ -33,4 +31,4 @@ class Budget:
         self.left -= self._share(len(costs.graph.nodes), costs.routes)
 
     def _share(self, nodes: float, routes: float) -> float:
-        return (_OVERHEAD + nodes + _ROUTE * routes) / self._whole
+        return (_OVERHEAD + nodes + _ROUTE * routes) / _WHOLE

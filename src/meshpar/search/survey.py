@@ -56,8 +56,8 @@ class Survey:
         batch = batch_leaves(call, self.leaves, pipeline, request.line, "mp.search")
         if not batch_params(self.traced.block, batch):
             raise ShardingError(
-                f"mp.search at {request.line} finds no examples in batch={pipeline.batch[0]!r}, which holds only scalars "
-                f"and keys; name the argument that has them, one of {[slot.labels[0] for slot in call.traced_slots]}."
+                f"mp.search at {request.line} finds no examples in batch={pipeline.batch[0]!r}, which holds only "
+                f"scalars and keys; name their argument, one of {[slot.labels[0] for slot in call.traced_slots]}."
             )
         self._around, self._silenced = around, dict[int, tuple[Annotation, Annotation]]()
         probe = plan(self.traced, self._unsplit(None))
