@@ -82,6 +82,24 @@ def test_the_candidates_differ_in_kind_and_say_why_they_lost():
     assert found._repr_html_().count("<circle") == len(found) and found[0].code in repr(found[0])
 
 
+def test_the_code_does_not_name_the_function_inside_a_transformed_one():
+    args, gradient = mlp(8, 4, 4, 1)[::2], jax.grad(mlp_loss)
+    assert mp.search(gradient, *args, devices=1, hardware=H100)[0].code.startswith("mp.jit(\n    gradient,")
+    assert mp.search(jax.grad(mlp_loss), *args, devices=1, hardware=H100)[0].code.startswith("mp.jit(\n    fn,")
+
+
+def test_weights_in_the_place_of_the_batch_get_a_warning():
+    params, _, batch = mlp(8, 4, 4, 1)
+    with pytest.warns(mp.ShardingWarning, match=r"test_search\.py:\d+ takes batch=-1 for the examples"):
+        mp.search(lambda batch, params: jax.grad(mlp_loss)(params, batch), batch, params, devices=2, hardware=H100)
+
+
+def test_a_batch_that_would_fill_each_device_is_split_over_the_tensor_axis_too():
+    hardware, args = mp.Hardware("h100", memory=3e8), mlp(8192, 4096, 16384)[::2]
+    best = mp.search(jax.grad(mlp_loss), *args, devices=16, hardware=hardware)[0]
+    assert best.specs["batch"] == ["tp", ...]
+
+
 def test_it_finds_the_same_each_time():
     again = mp.search(training(mlp_loss), *mlp(64, 16, 64), devices=8, hardware=SLOW, **DONATED)
     assert [one.code for one in again] == [one.code for one in found_for_an_mlp()]
@@ -188,7 +206,9 @@ def test_a_step_that_couples_its_examples_is_searched_without_pipelines():
     hardware = mp.Hardware("h100", domain=1, network=1e8)
     found = mp.search(training(loss), *mlp(1024, 512, 512, 4), devices=4, hardware=hardware, **DONATED)
     assert all(one.pipeline is None for one in found)
-    assert "No pipeline was tried: reduce_sum at test_search.py" in " ".join(repr(found).split())
+    assert "No pipeline was tried, since it would be refused: reduce_sum at test_search.py" in " ".join(
+        repr(found).split()
+    )
 
 
 def test_gradients_accumulate_when_the_batch_does_not_fit():
@@ -201,6 +221,7 @@ def test_gradients_accumulate_when_the_batch_does_not_fit():
 def test_any_number_of_devices(devices):
     best = mp.search(training(mlp_loss), *mlp(2**18, 256, 1024, 1), devices=devices, hardware=H100, **DONATED)[0]
     assert best.mesh.size == devices and best.plan.repeated_flops == 0
+    assert devices % 2 == 0 or not any(isinstance(spec, mp.Spread) for spec in best.specs.values())
 
 
 def test_a_module_that_is_updated_in_place():
@@ -275,7 +296,7 @@ def test_when_nothing_fits_it_says_what_would_help():
 
 def test_when_activations_do_not_fit_it_suggests_a_checkpoint():
     step, *args = decoder(Shape(32, 1024, 2048, 256, length=2**20, checkpointed=False), 1)
-    with pytest.raises(mp.ShardingError, match=r"activations \d.*put jax.checkpoint around each layer.*donate"):
+    with pytest.raises(mp.ShardingError, match=r"activations \d.*put jax.checkpoint around each layer"):
         mp.search(step, *args, devices=1, hardware=H100)
 
 

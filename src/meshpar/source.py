@@ -55,11 +55,22 @@ def first_user_line(lines: Iterable[Line]) -> Line | None:
     return next((line for line in lines if is_user_file(line.file)), None)
 
 
-def calling_line() -> Line:
-    """The innermost line of the user's code on the Python stack."""
+def _calling_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
+    return frame
+
+
+def callers_name_for(thing: object) -> str | None:
+    """A variable of the user's calling code that holds `thing`."""
+    variables = {**frame.f_globals, **frame.f_locals} if (frame := _calling_frame()) else {}
+    return next((name for name, value in variables.items() if value is thing and not name.startswith("_")), None)
+
+
+def calling_line() -> Line:
+    """The innermost line of the user's code on the Python stack."""
+    frame = _calling_frame()
     return Line(frame.f_code.co_filename, frame.f_lineno) if frame else UNKNOWN
 
 

@@ -56,6 +56,9 @@ def search(
     call = Call(request.signature, args, {})
     with no_mesh_around(), collector_paused():
         survey = Survey(request, call, hardware, kept, pipeline)
+        if survey.is_batch_trained:
+            message = f"mp.search at {line} takes batch={batch!r} for the examples, but the step returns it as it would"
+            warnings.warn(f"{message} weights; name the examples' argument with batch=.", ShardingWarning, stacklevel=2)
         exploration = Exploration(survey, count, specs or {})
         # Whatever is worth a warning gets one when the chosen step is planned.
         with warnings.catch_warnings(action="ignore", category=ShardingWarning), _progress() as report:
@@ -65,7 +68,7 @@ def search(
         raise no_fit(survey, exploration, exploration.leanest) if exploration.leanest else exploration.no_plan()
     found = sorted(exploration.best.values(), key=lambda tried: tried.seconds)
     notes = [f"Times are predicted. Of {exploration.considered:,} layouts, {exploration.planned} were planned in full."]
-    notes += [f"No pipeline was tried: {exploration.no_loop}"] * bool(exploration.no_loop)
+    notes += [f"No pipeline was tried, since it would be refused: {exploration.no_loop}"] * bool(exploration.no_loop)
     title = f"{survey.traced.name} on {counted(count, 'device')} of {hardware}"
     return Ranking([_candidate(fn, tried, jit_options) for tried in found], title, notes)
 
@@ -74,8 +77,9 @@ def _candidate(fn: Callable[..., Any], tried: Tried, jit_options: Mapping[str, A
     config = tried.plan._planned.config
     options: dict[str, Any] = {"specs": tried.specs, "pipeline": config.pipeline, "hardware": config.hardware}
     options |= {name: value for name, value in jit_options.items() if name != "pipeline"}
-    step, code = jit(fn, config.mesh, **options), jit_call(getattr(fn, "__name__", ""), config.mesh, options)
-    kind = " + ".join(tried.parallelism.kind) or "unsplit"
+    step, code = jit(fn, config.mesh, **options), jit_call(fn, config.mesh, options)
+    one = tried.parallelism
+    kind = (" + ".join(one.kind) or "unsplit") + " + ZeRO-1" * bool(one.state_axes and not one.weight_axes)
     return Candidate(config.mesh, tried.specs, config.pipeline, tried.plan, step, code, kind)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import keyword
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,12 @@ from meshpar.hardware.hardware import Hardware
 from meshpar.layout.spec import ANY, is_spec, parse_spec
 from meshpar.mesh import ProcessMesh
 from meshpar.pipeline.config import Pipeline
+from meshpar.source import callers_name_for
 
 
-def jit_call(name: str, mesh: ProcessMesh, options: Mapping[str, Any]) -> str:
+def jit_call(fn: Callable[..., Any], mesh: ProcessMesh, options: Mapping[str, Any]) -> str:
     """One expression, which needs `mp` and the function. Options that say nothing are left out."""
-    lines = [name if _is_name(name) else "fn", _mesh(mesh)]
+    lines = [_function(fn), _mesh(mesh)]
     for option, value in options.items():
         if option == "specs" and value:
             rows = "".join(f"        {_literal(key)}: {_literal(spec)},\n" for key, spec in value.items())
@@ -28,6 +29,12 @@ def jit_call(name: str, mesh: ProcessMesh, options: Mapping[str, Any]) -> str:
 
 def _is_name(name: str) -> bool:
     return name.isidentifier() and not keyword.iskeyword(name)
+
+
+def _function(fn: Callable[..., Any]) -> str:
+    """A transformed function, such as `jax.grad(loss)`, has the name of the one inside it."""
+    name = getattr(fn, "__name__", "")
+    return name if _is_name(name) and not hasattr(fn, "__wrapped__") else callers_name_for(fn) or "fn"
 
 
 def _mesh(mesh: ProcessMesh) -> str:

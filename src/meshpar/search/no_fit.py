@@ -1,5 +1,6 @@
 """What to say when no plan fits."""
 
+from meshpar.cost.fusion import local_bytes
 from meshpar.errors import ShardingError
 from meshpar.hardware.hardware import usable_memory
 from meshpar.pictures.ranks import counted
@@ -22,15 +23,17 @@ def no_fit(survey: Survey, exploration: Exploration, leanest: Tried) -> Sharding
         if survey.totals.trains and not survey.totals.has_checkpoint:
             fixes.append("put jax.checkpoint around each layer")
         fixes.append("make the batch or its examples smaller")
-    if len(boundary.reused) < len(boundary.state):
+    results = (summary.program.results[i] for i in boundary.state.keys() - boundary.reused)
+    if sum(local_bytes(buffer, summary.grid.sizes) for buffer in results) > _LARGE_SHARE * summary.shortfall:
         fixes.append("donate the state with donate_argnums")
     if survey.request.patterns:
         fixes.append("leave out some of your specs")
     axes = ", ".join(f"{name}={size}" for name, size in zip(mesh.dim_names, mesh.shape))
     unlooped = f" It cannot run in microbatches: {exploration.no_loop}" * bool(exploration.no_loop)
     return ShardingError(
-        f"mp.search at {survey.request.line} found no plan that fits {counted(mesh.size, 'device')}. On {axes}: "
-        f"{summary.what_is_held()} To make room, {', or '.join(fixes) or 'use devices with more memory'}.{unlooped}"
+        f"mp.search at {survey.request.line} found no plan that fits {counted(mesh.size, 'device')}, among "
+        f"those that it tried. {summary.what_is_held()} That is on {axes}. "
+        f"To make room, {', or '.join(fixes) or 'use devices with more memory'}.{unlooped}"
     )
 
 

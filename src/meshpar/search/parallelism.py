@@ -47,6 +47,8 @@ class Parallelism(NamedTuple):
     """Weights are stored split over every axis that splits the examples, other than plain data axes."""
     spreads_state: bool = True
     """The optimizer's state is stored split over every axis that splits the examples."""
+    splits_batch_further: bool = False
+    """The tensor axes split the batch too, between the matmuls, because it is too large to hold on each."""
 
     def along(self, *uses: Use) -> MeshAxes:
         return tuple(axis for axis in self.axes if axis.use in uses and axis.size > 1)

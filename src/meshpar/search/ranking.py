@@ -1,6 +1,7 @@
 """What `search` returns, and how it is shown."""
 
 import io
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, overload
@@ -10,6 +11,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
+from meshpar.cost.replay import BUBBLE, COMMUNICATION, COMPUTE
 from meshpar.mesh import ProcessMesh
 from meshpar.pictures.markup import fragment, printable, tag
 from meshpar.pictures.scatter import Dot, scatter_picture
@@ -18,7 +20,7 @@ from meshpar.report.plan import Plan
 from meshpar.report.summary import Summary
 from meshpar.report.units import in_bytes, in_seconds
 
-_WIDTH = 110
+_WIDTH, _SLIGHT_SHARE = 110, 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,19 +126,26 @@ def why_it_lost(loser: Candidate, winner: Candidate) -> str:
     if lost <= 0.001 * best.timeline.seconds:
         return "It ties with the fastest."
     more = {kind: seconds - best.timeline.by_kind()[kind] for kind, seconds in own.timeline.by_kind().items()}
-    kind = max(more, key=more.__getitem__)
-    return f"It is {lost / best.timeline.seconds:.1%} slower: {_REASONS[kind](own, best, in_seconds(more[kind]))}."
+    kind, other = max(more, key=more.__getitem__), min(more, key=more.__getitem__)
+    saved = f" It gains {in_seconds(-more[other])} in {other}." * (-more[other] > _SLIGHT_SHARE * more[kind])
+    return (
+        f"It is {lost / best.timeline.seconds:.1%} slower: {_REASONS[kind](own, best, in_seconds(more[kind]))}.{saved}"
+    )
+
+
+def _by_collective(summary: Summary) -> dict[tuple[str, str], float]:
+    seconds = defaultdict[tuple[str, str], float](float)
+    for group in summary.groups:
+        seconds[group.kind, "*".join(dict.fromkeys(summary.grid.parents_of(group.axes)))] += group.seconds
+    return seconds
 
 
 def _waits(own: Summary, best: Summary, more: str) -> str:
-    seconds: dict[tuple[str, str], float] = {}
-    for group in own.groups:
-        key = group.kind, "*".join(dict.fromkeys(own.grid.parents_of(group.axes)))
-        seconds[key] = seconds.get(key, 0.0) + group.seconds
+    seconds, theirs = _by_collective(own), _by_collective(best)
     if not seconds:
         return f"it waits {more} longer"
-    (kind, axes), most = max(seconds.items(), key=lambda item: item[1])
-    return f"it waits {more} longer for collectives, of which the {kind}s over {axes} take most ({in_seconds(most)})"
+    kind, axes = max(seconds, key=lambda key: seconds[key] - theirs[key])
+    return f"it waits {more} longer for collectives, above all for {kind}s over {axes}"
 
 
 def _computes(own: Summary, best: Summary, more: str) -> str:
@@ -150,9 +159,7 @@ def _computes(own: Summary, best: Summary, more: str) -> str:
 
 
 _REASONS: dict[str, Callable[[Summary, Summary, str], str]] = {
-    "communication": _waits,
-    "compute": _computes,
-    "bubble": lambda own, best, more: (
-        f"its stages idle for {more} longer, as they fill, drain and wait for the heaviest"
-    ),
+    COMMUNICATION: _waits,
+    COMPUTE: _computes,
+    BUBBLE: lambda own, best, more: f"its stages idle for {more} longer, as they fill, drain and wait for the heaviest",
 }

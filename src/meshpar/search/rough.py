@@ -19,6 +19,7 @@ _BRANCHES = 5
 """A tick has about this many."""
 _UNEVEN_TICKS = 1.3
 """The halves of a split backward pass fill the ticks this much less evenly."""
+_SLIGHT_SAVING = 0.005
 _SPLIT_SHARE = 0.95
 """When memory is short, tensor axes split about this share of the activations."""
 
@@ -88,12 +89,17 @@ class RoughModel:
             return Rough(microbatches * turn + once, memory)
         return Rough(self._ticks(one, share, turn) + self._delivery(one, storage, held) + once, memory)
 
+    def saves_memory(self, one: Parallelism, other: Parallelism) -> bool:
+        lean, other_lean = (self._storage(own._replace(looping=Looping())).lean for own in (one, other))
+        return lean < (1 - _SLIGHT_SAVING) * other_lean
+
     def _memory(self, one: Parallelism, share: float, storage: Storage) -> float:
         totals, (microbatches, virtual, schedule, by_stack) = self._totals, one.looping
         ranks, tensor = one.size(Use.PIPELINE), one.size(Use.TENSOR)
         stashed = min(1 + (ranks - 1) / (ranks * virtual), microbatches / ranks) * (1 + (schedule == "zero_bubble"))
         activations = share * (stashed * totals.saved + totals.passing) * (1 - _SPLIT_SHARE + _SPLIT_SHARE / tensor)
         inputs = sum(size / ways(room.units, tensor) for room, size in totals.inputs.items()) * share * microbatches
+        inputs /= tensor if one.splits_batch_further else 1
         copies = storage.shards * (1 + (ranks > 1 and (virtual > 1 or not by_stack)))
         return storage.lean + activations + inputs + copies
 

@@ -7,12 +7,15 @@ from collections.abc import Iterator, Sequence
 
 from meshpar.hardware.hardware import usable_memory
 from meshpar.mesh import ProcessMesh
-from meshpar.search.parallelism import ON_BATCH, Looping, MeshAxes, MeshAxis, Parallelism, Use
+from meshpar.search.parallelism import ON_BATCH, ON_EXAMPLES, Looping, MeshAxes, MeshAxis, Parallelism, Use
 from meshpar.search.rough import Rough, RoughModel, inside_domain
 from meshpar.search.survey import Survey
+from meshpar.search.totals import Room
 
 _MOST_SHAPES, _MOST_OF_A_KIND, _MOST_LOOPINGS = 32, 4, 5
 _MOST_VIRTUAL_STAGES, _MOST_MICROBATCHES = 8, 1024
+_LARGE_BATCH = 0.1
+"""This share of a device's memory."""
 
 
 @functools.cache
@@ -43,8 +46,14 @@ class Space:
         for i, looped in enumerate(shapes):
             seen[looped[0].kind] = seen.get(looped[0].kind, 0) + 1
             if i < _MOST_SHAPES or seen[looped[0].kind] <= _MOST_OF_A_KIND or looped is leanest:
-                found |= {one: self._model.of(one) for one in self._variants(looped)}
+                variants = list(self._variants(looped))
+                found |= {
+                    one: self._model.of(one) for one in list(filter(self._spreads_something, variants)) or variants
+                }
         return found
+
+    def _spreads_something(self, one: Parallelism) -> bool:
+        return not one.weight_axes or self._model.saves_memory(one, one._replace(spreads_weights=False))
 
     def least_memory(self, may_loop: bool) -> float:
         return min(
@@ -53,7 +62,14 @@ class Space:
 
     def _shapes(self, may_loop: bool) -> Iterator[list[Parallelism]]:
         for axes in self._given_shapes(self._mesh) if self._mesh else self._free_shapes():
-            yield [Parallelism(axes, looping) for looping in self._loopings(Parallelism(axes), may_loop)]
+            loopings = self._loopings(Parallelism(axes), may_loop)
+            yield [self._with_room_for_the_batch(Parallelism(axes, looping)) for looping in loopings]
+
+    def _with_room_for_the_batch(self, one: Parallelism) -> Parallelism:
+        totals, tensor = self._totals, one.size(Use.TENSOR)
+        is_large = totals.inputs[Room()] / one.size(*ON_EXAMPLES) > _LARGE_BATCH * self._usable
+        is_even = totals.rows % (one.size(*ON_BATCH) * tensor * one.looping.microbatches) == 0
+        return one._replace(splits_batch_further=tensor > 1 and is_large and is_even)
 
     def _score(self, one: Parallelism) -> float:
         seconds, memory = self._model.of(one)
@@ -134,9 +150,9 @@ class Space:
             plain = Parallelism(axes)
             weights = [True, False] if plain.weight_axes and not plain.along(Use.FSDP) else [bool(plain.weight_axes)]
             for looping, spreads in itertools.product(loopings, weights):
-                one = Parallelism(axes, looping, spreads, False)
+                one = self._with_room_for_the_batch(Parallelism(axes, looping, spreads, False))
                 more = one._replace(spreads_state=True)
-                yield from [one, more] if has_state and more.state_axes != one.state_axes else [one]
+                yield from [one, more] if has_state and self._model.saves_memory(more, one) else [one]
 
     def _arrangements(self, axes: MeshAxes) -> Iterator[MeshAxes]:
         """The ways to make some of the data axes plain, and to order a mesh that is not given."""

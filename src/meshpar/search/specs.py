@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from meshpar.annotate.patterns import Pattern
+from meshpar.annotate.patterns import Leaf, Pattern
 from meshpar.annotate.spread import Spread
 from meshpar.layout.spec import parse_spec
 from meshpar.mesh import ProcessMesh
@@ -52,7 +52,8 @@ class Writer:
         return specs | spreads
 
     def _add_batch(self, one: Parallelism, specs: dict[str, Any]) -> None:
-        dimensions, rows, positions = self._dimensions, _entry(one.along(*ON_BATCH)), _entry(one.along(Use.CONTEXT))
+        dimensions, positions = self._dimensions, _entry(one.along(Use.CONTEXT))
+        rows = _entry(one.along(*ON_BATCH, *[Use.TENSOR] * one.splits_batch_further))
         classes = frozenset[int]().union(*(own.classes for own in dimensions.positions if positions))
 
         def spec_of(leaf: int) -> list[Any] | None:
@@ -141,6 +142,7 @@ class Writer:
             allowed = {*wanted, *(state if one.state_axes == axes else ())}
             allowed |= {i for i, param in enumerate(dimensions.params) if not param.shape or param.nbytes < least}
             left = [i for i in sorted(wanted, key=lambda i: -wanted[i]) if i not in done and wanted[i] >= least]
+            left = [i for i in left if not {axis.name for axis in axes} <= _spread_over(self._leaves[i])]
             for _ in range(_MOST_FOR_A_SPREAD * bool(axes)):
                 texts = (text for i in left[:1] for text in _generalised(self._leaves[i].path))
                 sound = [t for t in texts if t not in taken and t not in spreads and allowed >= {*self._matching(t)}]
@@ -155,6 +157,10 @@ class Writer:
             pattern = Pattern(text, None, self._survey.request.line)
             self._matches[text] = [i for i, leaf in enumerate(self._leaves) if pattern.matches(leaf.paths)]
         return self._matches[text]
+
+
+def _spread_over(leaf: Leaf) -> set[str]:
+    return {axis for spread in leaf.spreads for axis in spread.axes}
 
 
 def _entry(axes: Sequence[MeshAxis]) -> str | tuple[str, ...] | None:

@@ -102,6 +102,10 @@ class Survey:
         return max((label.number + 1 for label in labels if label), default=None)
 
     @property
+    def is_batch_trained(self) -> bool:
+        return self.totals.trains and any(self.dimensions.graph.arguments[i].reads for i in self.dimensions.batch)
+
+    @property
     def is_batch_fixed(self) -> bool:
         """Whether the user says how the examples are split."""
         specs = ((self._original(silent).spec, value) for silent, value in self.dimensions.graph.annotated())
