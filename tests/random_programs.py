@@ -438,11 +438,27 @@ def check(program, function=None, **options):
     )
     with warnings.catch_warnings(), poisoned_padding():
         warnings.filterwarnings("ignore", module="random_programs")  # random annotations are often wasteful
-        got = step(*args)
-        try:
-            assert_close(got, plain(function, *args), 1e-3)
-        except AssertionError:  # Under `jax.jit`, XLA's CPU back end gets some stencils wrong (openxla/xla#49176).
-            assert_close(got, function(*jax.tree.map(jnp.array, args)), 1e-3)
+        _assert_plain(step(*args), function, args)
+
+
+def check_search(program, keeps_mesh):
+    """The fastest and the slowest candidate. Without its mesh the program has only its own annotations."""
+    function, args, mesh = program.function(), program.arguments(), mp.ProcessMesh.grid(**program.mesh)
+    hardware = mp.Hardware("h100", flops=1e3, memory_bandwidth=1e4, link=1e4, network=1e3, domain=2)
+    where = {"mesh": mesh, "specs": program.specs} if keeps_mesh else {"devices": mesh.size}
+    with warnings.catch_warnings(), poisoned_padding():
+        warnings.filterwarnings("ignore", module="random_programs")
+        found = mp.search(function, *args, hardware=hardware, batch="batch", **where)
+        for one in dict.fromkeys([found[0], found[-1]]):
+            _assert_plain(one.step(*args), function, args)
+            assert one.step.plan(*args).step_time == one.plan.step_time
+
+
+def _assert_plain(got, function, args):
+    try:
+        assert_close(got, plain(function, *args), 1e-3)
+    except AssertionError:  # Under `jax.jit`, XLA's CPU back end gets some stencils wrong (openxla/xla#49176).
+        assert_close(got, function(*jax.tree.map(jnp.array, args)), 1e-3)
 
 
 def _spec(rng, shape, mesh, odd=False):

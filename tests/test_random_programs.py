@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from hypothesis import given, seed, settings
 from jax import lax
-from random_programs import SETTINGS, Layer, Program, check, pipelines, programs
+from random_programs import SETTINGS, Layer, Program, check, check_search, pipelines, programs
 
 import meshpar as mp
 from helpers import assert_close, normal, plain
@@ -37,6 +37,13 @@ def test_random_pipeline_equals_the_full_batch(drawn):
 def test_random_program_planned_an_axis_at_a_time(program):
     with mock.patch.object(planned, "complete", functools.partial(complete, bounds=Bounds(routes=0))):
         check(program)
+
+
+@seed(0)
+@settings(SETTINGS, max_examples=4)
+@given(programs() | programs(odd=True))
+def test_what_a_search_finds_for_a_random_program(program):
+    check_search(program, keeps_mesh=True)
 
 
 def test_an_update_that_reads_its_own_rows_before_a_gather():

@@ -242,6 +242,16 @@ def test_a_module_that_is_updated_in_place():
     assert_close((best.step(*ours), nnx.state(ours[0])), (step(*theirs), nnx.state(theirs[0])), 1e-3)
 
 
+def test_an_equinox_model():
+    eqx = pytest.importorskip("equinox")
+    params, static = eqx.partition(eqx.nn.MLP(8, 8, 256, 1, key=jax.random.key(0)), eqx.is_array)
+    step = training(lambda params, batch: jnp.square(jax.vmap(eqx.combine(params, static))(batch)).mean())
+    args = params, ADAM.init(params), normal(4, 8)
+    best = mp.search(step, *args, devices=4, hardware=SLOW)[0]
+    assert sizes(best) == {"tp": 4}
+    assert_close(best.step(*args), plain(step, *args), 1e-3)
+
+
 def test_a_mesh_and_specs_are_kept():
     mesh, args = grid(a=2, b=2), mlp(4096, 1024, 4096)
     specs = {"params/*/up": jax.P(None, "b"), "params/0/down": [None, None]}

@@ -19,7 +19,7 @@ from meshpar.search.specs import Writer, mesh_of, pipeline_of
 from meshpar.search.surrogate import Surrogate
 from meshpar.search.survey import Survey
 
-_MOST_PLANS = 24
+_MOST_PLANS = 18
 _AXIS_PRICE, _AXIS_PRICE_TO_SHOW = 0.003, 0.05
 """A mesh with one more axis must promise this much more. It is harder to read."""
 _EFFORT_PRICE = 0.05
