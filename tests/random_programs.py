@@ -441,14 +441,13 @@ def check(program, function=None, **options):
         _assert_plain(step(*args), function, args)
 
 
-def check_search(program, keeps_mesh):
-    """The fastest and the slowest candidate. Without its mesh the program has only its own annotations."""
+def check_search(program):
+    """The fastest and the slowest candidate."""
     function, args, mesh = program.function(), program.arguments(), mp.ProcessMesh.grid(**program.mesh)
     hardware = mp.Hardware("h100", flops=1e3, memory_bandwidth=1e4, link=1e4, network=1e3, domain=2)
-    where = {"mesh": mesh, "specs": program.specs} if keeps_mesh else {"devices": mesh.size}
     with warnings.catch_warnings(), poisoned_padding():
         warnings.filterwarnings("ignore", module="random_programs")
-        found = mp.search(function, *args, hardware=hardware, batch="batch", **where)
+        found = mp.search(function, *args, hardware=hardware, batch="batch", mesh=mesh, specs=program.specs)
         for one in dict.fromkeys([found[0], found[-1]]):
             _assert_plain(one.step(*args), function, args)
             assert one.step.plan(*args).step_time == one.plan.step_time

@@ -43,7 +43,7 @@ def test_random_program_planned_an_axis_at_a_time(program):
 @settings(SETTINGS, max_examples=4)
 @given(programs() | programs(odd=True))
 def test_what_a_search_finds_for_a_random_program(program):
-    check_search(program, keeps_mesh=True)
+    check_search(program)
 
 
 def test_an_update_that_reads_its_own_rows_before_a_gather():
