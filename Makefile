@@ -12,7 +12,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python -m meshpar.demo $(ARGS)
 
 test: lint $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),test-cuda12)
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 # An environment of its own, since pip keeps an older JAX on Python 3.11.
 test-newest:

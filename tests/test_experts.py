@@ -32,9 +32,9 @@ def one_by_one(_, w, tokens, choices):
     return is_expert[..., None] * own["gain"] * made / jnp.linalg.norm(made, axis=-1, keepdims=True)
 
 
-def loss(experts, weights, batch):
-    x = batch["x"]
-    for _ in range(2):
+def loss(experts, weights, batch, layers=1):
+    x = batch["x"] * weights["gain"][0, 0]  # The tokens then need a gradient.
+    for _ in range(layers):
         x = x + experts(feed_forward, weights, x, batch["choices"]).sum(-2)
     return jnp.sin(x).mean()
 
@@ -46,7 +46,8 @@ def batch_of(routing, rows=8, length=6):
 
 
 def check(mesh, specs, batch, wrap=lambda fn: fn, **options):
-    ours, theirs = (jax.value_and_grad(wrap(functools.partial(loss, fn))) for fn in (mp.experts, one_by_one))
+    losses = (functools.partial(loss, fn, layers=1 + ("pp" in mesh.dim_names)) for fn in (mp.experts, one_by_one))
+    ours, theirs = (jax.value_and_grad(wrap(own)) for own in losses)
     step = mp.jit(lambda weights, batch: ours(weights, batch), mesh, specs=specs, **options)
     with poisoned_padding():
         assert_close(step(WEIGHTS, batch), plain(theirs, WEIGHTS, batch), 3e-4)

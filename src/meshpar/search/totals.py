@@ -163,19 +163,17 @@ class _Tally:
                 min(dimensions.sizes_in(param, own), default=None) for own in (self._units, self._experts)
             )
             is_stack, used = 0 in dimensions.sizes_in(param, stacks), dimensions.weights.get(leaf)
-            is_trained = used is not None and (
-                bool(node.reads) if returns_state else _classes_of(used, dimensions) in with_gradient
+            is_trained = bool(node.reads) if returns_state else _classes_of(used or param, dimensions) in with_gradient
+            alike = Alike(
+                param.shape, units, experts, is_stack, bool(used), bool(used and totals.trains and is_trained)
             )
-            holding = totals.stored[
-                Alike(param.shape, units, experts, is_stack, bool(used), totals.trains and is_trained)
-            ]
-            holding.nbytes, holding.leaves = holding.nbytes + copies * param.nbytes, holding.leaves + 1
+            holding = totals.stored[alike]
+            holding.nbytes += copies * param.nbytes
+            holding.leaves += 1
             if used is not None:
                 holding.as_used += math.prod(param.shape) * used.dtype.itemsize
-                holding.as_stored, holding.uses = (
-                    holding.as_stored + param.nbytes,
-                    holding.uses + graph.weight.get(used, 1),
-                )
+                holding.as_stored += param.nbytes
+                holding.uses += graph.weight.get(used, 1)
 
     def add_traffic(self) -> None:
         dimensions, totals = self._dimensions, self._totals
