@@ -27,37 +27,24 @@ def of_array(x: Any) -> str:
         return "#" + digest(np.asarray(jax.random.key_data(x) if is_key else x).tobytes())
 
 
-def of_parameter(param: Any, callbacks: bool = False) -> str:
+def of_parameter(param: Any) -> str:
     """Functions and the like would show their addresses, so they are `_`."""
     if isinstance(param, tuple | list):
-        return f"({' '.join(of_parameter(part, callbacks) for part in param)})"
+        return f"({' '.join(of_parameter(part) for part in param)})"
     if isinstance(param, int | float | str | np.number | np.dtype | enum.Enum | None):
         return str(param)
+    if isinstance(param, np.ndarray):
+        return of_array(param)
     if hasattr(compat.open_jaxpr(param)[0], "eqns"):
-        return of_jaxpr(param, callbacks)
+        return of_jaxpr(param)
     if dataclasses.is_dataclass(param) and type(param).__module__.startswith("jax."):  # Its strings may hold paths.
         fields = (getattr(param, field.name, None) for field in dataclasses.fields(param))
-        return of_parameter([value for value in fields if not isinstance(value, str)], callbacks)
+        return of_parameter([value for value in fields if not isinstance(value, str)])
     return "_"
 
 
-def _of_callback(held: Any, depth: int = 6) -> str:
-    """The values that are bound into a callback. Closures may form a cycle, which `depth` ends."""
-    if isinstance(held, np.ndarray):
-        return of_array(held)
-    if isinstance(held, functools.partial):
-        held = [held.func, *held.args, *held.keywords.values()]
-    elif inspect.isfunction(held):
-        held = [held.__code__.co_firstlineno, held.__defaults__, *inspect.getclosurevars(held).nonlocals.values()]
-    elif dataclasses.is_dataclass(held):
-        held = [getattr(held, field.name, None) for field in dataclasses.fields(held)]
-    if isinstance(held, tuple | list):
-        return f"({' '.join(_of_callback(part, depth - 1) for part in held) if depth else ''})"
-    return of_parameter(held)
-
-
-def of_jaxpr(closed: Any, callbacks: bool = False) -> str:
-    """Callbacks are left out unless asked for, since those of two processes may rightly differ."""
+def of_jaxpr(closed: Any) -> str:
+    """Callbacks are left out, since those of two processes may rightly differ."""
     jaxpr, consts = compat.open_jaxpr(closed)
     numbers = {var: i for i, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
 
@@ -67,8 +54,42 @@ def of_jaxpr(closed: Any, callbacks: bool = False) -> str:
     lines = list(map(of_array, consts))
     for eqn in jaxpr.eqns:
         types = [(getattr(var.aval, "shape", None), str(getattr(var.aval, "dtype", None))) for var in eqn.outvars]
-        params = of_parameter(sorted(eqn.params.items()), callbacks)
-        params += _of_callback(eqn.params.get("callback")) if callbacks else ""
+        params = of_parameter(sorted(eqn.params.items()))
         lines.append(f"{eqn.primitive.name}{params}{shown(eqn.invars)}{types}")
         numbers.update({var: len(numbers) + i for i, var in enumerate(eqn.outvars)})
     return "#" + digest("\n".join([*lines, str(shown(jaxpr.outvars))]).encode())
+
+
+def same_callback(first: Any, second: Any, but_shapes: bool = False) -> bool:
+    """Whether two callbacks, each made in its own trace, hold the same code and values."""
+    waiting, seen = [(first, second)], {}
+    while waiting:
+        a, b = waiting.pop()
+        if a is b or (id(a), id(b)) in seen or isinstance(a, jax.core.Tracer) or (but_shapes and _is_shape(a)):
+            continue
+        seen[id(a), id(b)] = a, b  # Holding them keeps their ids from being used again.
+        ours, theirs = _held_by(a), _held_by(b)
+        if type(a) is not type(b) or len(ours or ()) != len(theirs or ()):
+            return False
+        if ours is None and not (of_array(a) == of_array(b) if isinstance(a, np.ndarray | jax.Array) else a == b):
+            return False
+        waiting += zip(ours or (), theirs or ())
+    return True
+
+
+def _is_shape(x: Any) -> bool:
+    return isinstance(x, jax.ShapeDtypeStruct) or (isinstance(x, tuple) and all(isinstance(size, int) for size in x))
+
+
+def _held_by(x: Any) -> list[Any] | None:
+    """None for what is compared as a whole."""
+    if isinstance(x, functools.partial):
+        return [x.func, x.args, x.keywords]
+    if inspect.isfunction(x):
+        return [x.__code__, x.__defaults__, x.__kwdefaults__, inspect.getclosurevars(x).nonlocals]
+    if inspect.ismethod(x):
+        return [x.__func__, x.__self__]
+    if isinstance(x, tuple | list | dict):
+        return list(x.items() if isinstance(x, dict) else x)
+    is_plain_object = type(x).__eq__ is object.__eq__ and not isinstance(x, np.ufunc) and not inspect.ismodule(x)
+    return [vars(x)] if (dataclasses.is_dataclass(x) or is_plain_object) and getattr(x, "__dict__", None) else None

@@ -2,7 +2,7 @@
 
 import gc
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,13 +12,15 @@ from meshpar.annotate.primitive import Annotation, Role
 from meshpar.annotate.trees import is_under
 from meshpar.cost.estimate import Estimate
 from meshpar.errors import ShardingError
+from meshpar.experts.spread import spread_experts
 from meshpar.graph.copying import copy_block
 from meshpar.graph.ir import ANNOTATION, Block
 from meshpar.hardware.hardware import Hardware
+from meshpar.kernels.checks import Disproved
+from meshpar.kernels.rule import keep_whole
 from meshpar.layout.grid import Grid
 from meshpar.layout.spec import ANY, Spec
 from meshpar.mesh import ProcessMesh
-from meshpar.passes.experts import spread_experts
 from meshpar.passes.ffts import take_ffts_apart
 from meshpar.passes.in_place import keep_rows_in_place
 from meshpar.passes.maps import share_out_maps
@@ -61,6 +63,8 @@ class Planned:
     boundary: Boundary
     pipelined: Pipelined | None
     completion: Completion
+    warnings: Sequence[str]
+    """What the passes could not split as the annotations ask."""
 
     @property
     def call(self) -> Call:
@@ -85,6 +89,18 @@ def collector_paused() -> Iterator[None]:
 
 @collector_paused()
 def plan(traced: Traced, config: Config) -> Planned:
+    """A user's rule is tried only in the way that a plan would use it. If it fails there, planning starts again."""
+    disproved: dict[Hashable, str] = {}
+    while True:
+        try:
+            return _plan(traced, config, disproved)
+        except Disproved as found:
+            if found.key in disproved:
+                raise ShardingError(f"{found.reason}.") from None
+            disproved[found.key] = found.reason
+
+
+def _plan(traced: Traced, config: Config, disproved: Mapping[Hashable, str]) -> Planned:
     mesh, pipeline, rules = config.mesh, config.pipeline, Rules()
     batch = batch_leaves(traced.call, config.leaves, pipeline, traced.line, "mp.jit") if pipeline else []
     if pipeline and {param.shape[0] for param in batch_params(traced.block, batch)} == {1}:
@@ -96,9 +112,10 @@ def plan(traced: Traced, config: Config) -> Planned:
     reused = frozenset(result for result, param in state.items() if traced.call.donated[param])
     block, boundary = copy_block(traced.block), Boundary(leaves, outputs, state, reused)
     boundary.new_state = {} if pipeline else pair_new_state(traced)
+    keep_whole(block, disproved)
     resolve_split_counts(block, boundary, grid, rules)
     _revise(block, boundary, config.revise, traced.line)
-    spread_experts(block, boundary, batch_params(block, batch), grid, rules)
+    warnings = spread_experts(block, boundary, batch_params(block, batch), grid, rules)
     if not pipeline:  # A pipeline shares them out among its microbatches.
         share_out_maps(block, boundary, grid, rules)
     take_ffts_apart(block, boundary, grid, rules)
@@ -112,11 +129,12 @@ def plan(traced: Traced, config: Config) -> Planned:
             boundary,
             None,
             complete(block, boundary, grid, rules, config.hardware, config.excluded),
+            warnings,
         )
     tried = []
     for pipelined in pipelines(block, boundary, batch, pipeline, config.hardware, grid, rules):
         completion = complete(pipelined.block, boundary, grid, rules, config.hardware, config.excluded)
-        tried.append(Planned(traced, config, pipelined.plain, boundary, pipelined, completion))
+        tried.append(Planned(traced, config, pipelined.plain, boundary, pipelined, completion, warnings))
         if not pipelined.has_leaner or _shortfall(tried[-1]) <= 0:
             break
     return min(tried, key=_shortfall) if tried[1:] else tried[0]

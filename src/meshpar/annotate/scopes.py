@@ -10,6 +10,7 @@ from meshpar.annotate.split_counts import SplitCounts
 from meshpar.mesh import ProcessMesh
 
 _enclosing = jax.make_user_context(default_value=None)  # Unlike a plain variable, it is in JAX's cache keys.
+_as_written = jax.make_user_context(default_value=False)
 
 
 def enclosing_mesh() -> ProcessMesh | None:
@@ -19,6 +20,23 @@ def enclosing_mesh() -> ProcessMesh | None:
 
 def tracing_step(mesh: ProcessMesh | None) -> AbstractContextManager[Any]:
     return _enclosing(mesh)
+
+
+def as_written() -> AbstractContextManager[Any]:
+    """Inside, `mp.experts` and a function with a rule just call the user's function, as they do outside a step."""
+    return _as_written(True)
+
+
+def is_planned() -> bool:
+    """Whether what is being traced will be split."""
+    return enclosing_mesh() is not None and not _as_written.value
+
+
+@dataclass(frozen=True)
+class Unsplit:
+    """Around ops that stand for a call which meshpar would have split, had the user's function allowed it."""
+
+    warning: str
 
 
 @dataclass(frozen=True)

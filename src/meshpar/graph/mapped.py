@@ -1,7 +1,7 @@
 """`vmap` for a graph, whatever its ops. One that JAX cannot batch becomes a *mapped op*, which loops over the rows."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -31,11 +31,14 @@ class Inner:
         return hash(self._key[:3])
 
 
-def batchable(block: Block) -> Callable[..., list[Any]]:
-    """`block` as a function that keeps its annotations, and that one `vmap` can always take."""
+def batchable(block: Block, kernels: Container[Op] = ()) -> Callable[..., list[Any]]:
+    """`block` as a function that keeps its annotations, and that one `vmap` can always take.
+
+    The `kernels` become mapped ops, since no rule could split them once they were batched.
+    """
     # JAX batches control flow after it has traced it, which is too late to learn that it cannot.
     # And where it batches `ragged_dot` at all, its back ends may not take the result.
-    stubborn = {op for op in block.walk() if op.primitive and op.inputs and not _takes_vmap(op)}
+    stubborn = {op for op in block.walk() if op.primitive and op.inputs and (op in kernels or not _takes_vmap(op))}
 
     def run(op: Op, operands: list[Any]) -> Sequence[Any]:
         with contextlib.suppress(NotImplementedError):

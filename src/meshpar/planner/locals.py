@@ -57,10 +57,5 @@ def _check_shapes(local: Local) -> None:
         raise ShardingError(f"{start} that fails with {error!r}; {fix}") from error
     if made != local.result_shapes:
         raise ShardingError(f"{start} it then gives results {made}, not {local.result_shapes}; {fix}")
-    if kernel and _empty_grids(local) > _empty_grids(Local.unsplit(op, local.rule)):
-        raise ShardingError(f"{start} a Pallas call in it then has an empty grid; make its blocks smaller, or {fix}")
-
-
-def _empty_grids(local: Local) -> int:
-    body = local.rule.body(local).walk() if local.rule.body else ()
-    return sum(op.name == "pallas_call" and 0 in op.params["grid_mapping"].grid for op in body)
+    if local.rule.check:
+        local.rule.check(local)

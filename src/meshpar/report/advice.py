@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from meshpar.annotate.scopes import Unsplit
 from meshpar.cost.traffic import Collective
 from meshpar.graph.ir import SCAN
 from meshpar.graph.reachable import reachable
@@ -85,6 +86,7 @@ def _sorted_by_hand(summary: Summary) -> Iterator[Advice]:
         return [writer for writer in writers if not writer.rule.heavy]
 
     matmuls = [node for node in graph.nodes if node.op and node.op.name == "ragged_dot_general"]
+    matmuls = [node for node in matmuls if node.op and not node.op.site.innermost(Unsplit)]
     for sort in (node.op for node in reachable(matmuls, upstream) if node.op and node.op.name == "sort"):
         if axes := [
             m.axis for m in marks.at(sort.inputs[0], sort.params["dimension"]) if m.axis in summary.grid.devices

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from meshpar.experts.rounds import SPARE
 from meshpar.graph.ir import WHILE
 from meshpar.graph.ports import turns
 from meshpar.layout.traffic import ALL_TO_ALL
-from meshpar.ops.experts.rounds import SPARE
 from meshpar.planner.strategy_graph import Node
 from meshpar.program import Reshard
 from meshpar.report.alternatives import change, replanned, trial_count

@@ -110,6 +110,7 @@ class Summary(Estimate):
     def notices(self) -> list[tuple[str, str]]:
         """The advice that is cheap to find and worth a warning, each with a title."""
         found = [("Does not fit", self._why_no_fit())] if self.hardware and not self.fits else []
+        found += [("Experts not split", text) for text in self.planned.warnings]
         for name in self.unused_axes:
             size = self.grid.spans[name].size
             wasted = f" ({in_flops(self.flops * (1 - 1 / size))} a device and step)" if self.work else ""

@@ -5,7 +5,6 @@ from meshpar.rules import (  # noqa: F401  (importing a family registers its rul
     contractions,
     effects,
     elementwise,
-    experts,
     indexing,
     linalg,
     manual,
@@ -19,8 +18,7 @@ from meshpar.rules import (  # noqa: F401  (importing a family registers its rul
     slicing,
     windows,
 )
-from meshpar.rules.custom import register_rule
 from meshpar.rules.registry import Rules
 from meshpar.rules.rule import Local, Rule, Unsupported, make_rule
 
-__all__ = ["Local", "Rule", "Rules", "Unsupported", "make_rule", "register_rule"]
+__all__ = ["Local", "Rule", "Rules", "Unsupported", "make_rule"]

@@ -176,6 +176,8 @@ class Rule:
     """How the op is resized, if binding it to the shards is not enough."""
     body: Callable[[Local], Block] | None = None
     """If the op is resized by tracing code again, this gives the ops that one device runs."""
+    check: Callable[[Local], None] | None = None
+    """Refuses a way to run the op, once it is chosen, if the user's code does not bear its rule out."""
     padded: PaddedForm | None = None
     """How the op runs on padded operands, if binding it to them is not enough."""
     by_rows: bool = False

@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, AxisType
 
 from meshpar import compat
 from meshpar.annotate.primitive import Annotation, Role
-from meshpar.annotate.scopes import tracing_step
+from meshpar.annotate.scopes import as_written, tracing_step
 from meshpar.annotate.trees import spec_per_leaf
 from meshpar.errors import ShardingError, ShardingWarning
 from meshpar.graph.importer import import_jaxpr
@@ -115,10 +115,10 @@ def _trace(fn: Callable[..., Any], call: Call, types: list[jax.ShapeDtypeStruct]
 
 
 def plain_function(fn: Callable[..., Any], call: Call, mesh: ProcessMesh) -> Callable[..., list[Any]]:
-    """The function maps the call's leaves to those of `Traced.shapes`. Steps that `fn` calls are plain too."""
+    """The function maps the call's leaves to those of `Traced.shapes`. What `fn` calls of meshpar's is plain too."""
 
     def plain(*leaves: Any) -> list[Any]:
-        with tracing_step(mesh):
+        with tracing_step(mesh), as_written():
             return jax.tree.leaves(_apply_to_values(fn, call, leaves)[0])
 
     return plain

@@ -8,15 +8,17 @@ from typing import Any
 import jax
 
 from meshpar.annotate.primitive import Role
+from meshpar.annotate.scopes import as_written
 from meshpar.annotate.trees import path_text
 from meshpar.errors import ShardingError
+from meshpar.experts.primitives import experts_p
 from meshpar.graph.ir import ANNOTATION, Op
 from meshpar.jit import Method, Step, check_runnable
 from meshpar.planned import Planned, plan
 from meshpar.runtime.moving import no_mesh_around, own_copy, placed
 from meshpar.source import caller
 from meshpar.trace.call import Call, values_of
-from meshpar.trace.tracing import plain_function
+from meshpar.trace.tracing import plain_function, trace
 from meshpar.verify.replay import Replay
 from meshpar.verify.rounding import first_difference, precision
 
@@ -57,7 +59,10 @@ def _compare(planned: Planned, fn: Callable[..., Any], call: Call, sharded: Call
         return Replay(plan(planned.traced, replace(planned.config, pipeline=None)) if planned.pipelined else planned)
 
     if any(map(_needs_mesh, ops)):
-        inputs, plain = replay().everywhere(values), jax.jit(replay().run_unsplit)
+        with as_written():
+            traced = trace(fn, call, mesh, planned.line)
+        whole = Replay(plan(traced, replace(planned.config, pipeline=None)))
+        inputs, plain = whole.everywhere(values), jax.jit(whole.run_unsplit)
     else:
         inputs = jax.device_put(values, jax.sharding.make_single_device_sharding(mesh.to_jax().devices.flat[0]))
         plain = jax.jit(plain_function(fn, call, mesh))
@@ -71,6 +76,7 @@ def _compare(planned: Planned, fn: Callable[..., Any], call: Call, sharded: Call
     if difference := first_difference(got, want, plain, inputs, epsilon, planned.boundary.state):
         replay().check(inputs)
         cause = _pipeline_cause(ops, planned) if planned.config.pipeline else ""
+        cause += _kernel_cause(ops)
         raise ShardingError(
             f"verify at {caller()}: {_result_names(planned)[difference.result]} differs from one device's "
             f"{difference}, though each op agrees when given the same operands. The cause is {cause}rounding that "
@@ -84,6 +90,13 @@ def _pipeline_cause(ops: list[Op], planned: Planned) -> str:
     named = ", ".join(dict.fromkeys(f"{op.name} at {op.site.line_or(planned.line)}" for op in ruled))
     doubt = f"a rule that fails on microbatches ({named}; verify it with its rows split as finely and no pipeline), or "
     return doubt if named else "the pipeline, or "
+
+
+def _kernel_cause(ops: list[Op]) -> str:
+    """The replay takes the experts as they were spread, and so does not try what was taken on trust in them."""
+    calls = (op.params["call"] for op in ops if op.primitive is experts_p)
+    named = ", ".join(dict.fromkeys(call.source.subject for call in calls if call.body().has_kernels))
+    return f"a kernel that does not take each row on its own (in {named}), or " if named else ""
 
 
 def _needs_mesh(op: Op) -> bool:

@@ -7,22 +7,27 @@ as common subexpressions, which saves the residuals; elsewhere the round is reco
 import copy
 import itertools
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from meshpar.errors import ShardingError
+from meshpar.annotate.scopes import Unsplit
+from meshpar.annotate.trees import on_raw_keys
+from meshpar.experts import rounds, rule  # noqa: F401  (importing the rule registers it)
+from meshpar.experts.body import ExpertBody
+from meshpar.experts.primitives import experts_backward_p, experts_p
+from meshpar.experts.sorting import among
 from meshpar.graph.copying import Renaming, copy_ops, renamed, rewrite
 from meshpar.graph.importer import import_function
 from meshpar.graph.ir import WHILE, Block, Op, Value
 from meshpar.graph.mapped import batchable
+from meshpar.independence.reading import kernels_in
 from meshpar.layout.grid import Grid
-from meshpar.ops.experts import rounds
-from meshpar.ops.experts.primitives import Experts, among, experts_backward_p, experts_p, of_moving
 from meshpar.passes.simplify import simplify
 from meshpar.planner.propagate import Marks, batch_marks, propagate
 from meshpar.planner.strategy_graph import Boundary, StrategyGraph
@@ -40,16 +45,45 @@ class Digit(NamedTuple):
     role: int
 
 
-def spread_experts(block: Block, boundary: Boundary, batch: Sequence[Value], grid: Grid, rules: Rules) -> None:
-    """`batch` has the parameters that a pipeline cuts."""
-    if not (ops := [op for op in block.walk() if op.primitive in (experts_p, experts_backward_p)]):
-        return
+def spread_experts(block: Block, boundary: Boundary, batch: Sequence[Value], grid: Grid, rules: Rules) -> list[str]:
+    """`batch` has the parameters that a pipeline cuts. Returns a warning for each call split less than asked."""
+    ops = [op for op in block.walk() if op.primitive in (experts_p, experts_backward_p)]
+    plain = [op for op in block.walk() if op.site.innermost(Unsplit) and not op.regions]
+    if not (ops or plain):
+        return []
     marks = propagate(StrategyGraph(block, boundary, rules), grid)
     rows = batch_marks(marks.classes, batch, grid)
     spellings = {op: _spelling(op, marks, rows) for op in ops}
+    warnings = [*_of_plain_ops(plain, marks), *_of_whole_experts(ops, marks)]
     for inner in block.blocks():
         rewrite(inner, partial(_replaced, spellings))
     simplify(block)
+    return warnings
+
+
+def _of_plain_ops(ops: Sequence[Op], marks: Marks) -> Iterator[str]:
+    labels = (op.site.innermost(Unsplit) for op in ops if any(_is_split(marks, value) for value in op.inputs))
+    return (label.warning for label in dict.fromkeys(labels) if label)
+
+
+def _is_split(marks: Marks, value: Value) -> bool:
+    return bool(value.shape) and any(marks.grid.sizes[mark.axis] > 1 for mark in marks.at(value, 0))
+
+
+def _of_whole_experts(ops: Sequence[Op], marks: Marks) -> Iterator[str]:
+    reasons: dict[str, str] = {}
+    for op in ops:
+        if (reason := _body(op).keeps_experts_together) and _is_split(marks, op.inputs[2]):
+            reasons.setdefault(op.params["call"].source.subject, reason)
+    for subject, reason in reasons.items():
+        yield (
+            f"{subject} gives every device all the experts, since in fn {reason}; do that outside mp.experts, so that "
+            "a row meets only its own expert's params."
+        )
+
+
+def _body(op: Op) -> ExpertBody:
+    return op.params["call"].body(op.params.get("moving"))
 
 
 def _chain(
@@ -80,6 +114,7 @@ def _spelling(op: Op, marks: Marks, rows: Marks) -> "_Spelling":
     tokens, grid, digits, taken = op.inputs[0], marks.grid, list[list[Digit]](), list[int]()
     of_experts = itertools.takewhile(lambda link: link[0] is not None, _chain(marks, op.inputs[2], 0, (), (), True))
     sharding = {axis: size for axis, size in of_experts if axis is not None}
+    sharding = {} if _body(op).keeps_experts_together else sharding
     slices = 1 if grid.time is None else grid.sizes[grid.time]
     for dim, size in enumerate(tokens.shape[:-1]):
         is_cut = tokens.constant is None and bool(rows.at(tokens, dim))
@@ -91,7 +126,7 @@ def _spelling(op: Op, marks: Marks, rows: Marks) -> "_Spelling":
         taken += [axis for axis, _ in chain if axis is not None]
     padded = tuple(math.prod(digit.size for digit in own) for own in digits)
     flat = list(itertools.chain(*digits))
-    return _Spelling(op.params["call"], op.params.get("moving"), flat, padded, math.prod(sharding.values()))
+    return _Spelling(_body(op), op.params.get("moving"), flat, padded, math.prod(sharding.values()))
 
 
 def _with_microbatches(digits: list[Digit], size: int, slices: int, examples: int) -> list[Digit]:
@@ -105,16 +140,25 @@ def _with_microbatches(digits: list[Digit], size: int, slices: int, examples: in
     return [*digits, Digit(size // ways, GROUP)] if size == examples else [Digit(size, GROUP)]
 
 
-def _resized(x: Array, leading: Sequence[int], fill: int = 0) -> Array:
-    """Pads or cuts the leading dimensions."""
+def _resized(x: Array, leading: Sequence[int], fill: int | None = 0) -> Array:
+    """Pads or cuts the leading dimensions. With no `fill`, padding repeats the last row."""
+    if fill is None:
+        return on_raw_keys(partial(_with_copies, leading=leading), x)
     changes = [(0, new - old, 0) for new, old in zip((*leading, *x.shape[len(leading) :]), x.shape)]
     if any(change > 0 for _, change, _ in changes):
         return jax.lax.pad(x, np.array(fill, x.dtype), changes)
     return x[tuple(map(slice, leading))]
 
 
+def _with_copies(x: Array, leading: Sequence[int]) -> Array:
+    for dim, size in enumerate(leading):
+        if spare := size - x.shape[dim]:
+            x = jnp.concatenate([x, jnp.repeat(jax.lax.index_in_dim(x, -1, dim), spare, dim)], dim)
+    return x
+
+
 class _Spelling(NamedTuple):
-    call: Experts
+    body: ExpertBody
     moving: tuple[int, ...] | None
     """The backward pass gives the gradients of these operands."""
     digits: list[Digit]
@@ -126,7 +170,7 @@ class _Spelling(NamedTuple):
     def _order(self) -> list[int]:
         return sorted(range(len(self.digits)), key=lambda i: self.digits[i].role)
 
-    def _grouped(self, x: Array, fill: int = 0) -> Array:
+    def _grouped(self, x: Array, fill: int | None = 0) -> Array:
         sizes = [math.prod(digit.size for digit in self.digits if digit.role == role) for role in range(3)]
         rest = x.shape[len(self.padded) :]
         exposed = _resized(x, self.padded, fill).reshape(*(digit.size for digit in self.digits), *rest)
@@ -140,15 +184,18 @@ class _Spelling(NamedTuple):
 
     def run(self, tokens: Array, choices: Array, *others: Array) -> list[Array]:
         params = others if self.moving is None else others[:-1]
-        count, grouped = len(params[0]), self._grouped(tokens)
+        # A shard with no rows works on some token all the same, and drops the result. Only a kernel could tell which.
+        count, grouped = len(params[0]), self._grouped(tokens, None if self.body.has_kernels else 0)
         routing = rounds.Routing(self._grouped(among(choices, count)[1], count), self.shards, count)
-        weights = [_resized(x, [self.shards * routing.experts]).reshape(self.shards, -1, *x.shape[1:]) for x in params]
+        padded = [jax.lax.iota(np.int32, self.shards * routing.experts)]
+        padded += [_resized(x, [self.shards * routing.experts], None) for x in params]
+        weights = [x.reshape(self.shards, routing.experts, *x.shape[1:]) for x in padded]
         if self.moving is None:
-            made = rounds.forward(routing, grouped, lambda *rest: self._on_each_shard(self._forward, weights, rest)[0])
-            return [self._ungrouped(made, (*choices.shape, *self.call.row_shape))]
+            made = rounds.forward(routing, grouped, lambda *rest: self._on_each_shard(weights, rest)[0])
+            return [self._ungrouped(made, (*choices.shape, *made.shape[3:]))]
 
         def pull_back(*rest: Array) -> list[Array]:
-            return self._on_each_shard(self._backward, weights, rest)
+            return self._on_each_shard(weights, rest)
 
         cotangent = jax.lax.collapse(self._grouped(others[-1]), 2, 4)
         gradients = rounds.backward(routing, grouped, cotangent, pull_back, self.moving[0] == 0)
@@ -157,48 +204,24 @@ class _Spelling(NamedTuple):
             for i, x in zip(self.moving, gradients)
         ]
 
-    def _forward(self, rows: Array, sizes: Array, *weights: Array) -> list[Array]:
-        start = f"{self.call.subject}: a device gives fn {len(rows)} rows and {len(sizes)} of the experts, but"
-        fix = "let it take its sizes from its arguments."
-        try:
-            made = self.call.fn(list(weights), rows, sizes)
-        except (TypeError, ValueError) as error:
-            raise ShardingError(f"{start} that fails with {error!r}; {fix}") from error
-        if made.shape != (len(rows), *self.call.row_shape):
-            raise ShardingError(f"{start} it then gives {made.shape}; {fix}")
-        return [made]
+    def _on_each_shard(self, weights: Sequence[Array], rest: Sequence[Array]) -> list[Any]:
+        """The pass for each group and shard, on its rows, sizes and any cotangent. The groups share the `weights`.
 
-    def _backward(self, rows: Array, sizes: Array, cotangent: Array, *weights: Array) -> list[Array]:
-        fn, primals = of_moving(self._forward, (rows, sizes, *weights), self.moving or ())
-        return list(jax.vjp(fn, *primals)[1]([cotangent]))
+        The first of those is the experts' numbers.
+        """
 
-    def _on_each_shard(
-        self, fn: Callable[..., list[Array]], weights: Sequence[Array], rest: Sequence[Array]
-    ) -> list[Any]:
-        """`fn(*rest, *weights)` for each group and shard. The groups share the weights."""
+        def one(*operands: Array) -> list[Array]:
+            (rows, sizes, *cotangent), (numbers, *params) = operands[: len(rest)], operands[len(rest) :]
+            return self.body.on_shard(numbers, rows, sizes, *params, *cotangent)
 
         def types(of_rest: int, of_weights: int) -> list[Value]:
             return [Value(x.shape[of_rest:], x.dtype) for x in rest] + [
                 Value(x.shape[of_weights:], x.dtype) for x in weights
             ]
 
-        block = import_function(fn, types(2, 1))
-        self._check_lookups(block)
-        by_shard = import_function(jax.vmap(batchable(block)), types(1, 0))
+        block = import_function(one, types(2, 1))
+        by_shard = import_function(jax.vmap(batchable(block, kernels_in(block))), types(1, 0))
         return jax.vmap(batchable(by_shard), [0] * len(rest) + [None] * len(weights))(*rest, *weights)
-
-    def _check_lookups(self, block: Block) -> None:
-        """A shard numbers its experts from 0, so it would read a table for all the experts at the wrong rows."""
-        given, by_sizes = set(block.params), {block.params[1]}
-        for op in block.ops if self.shards > 1 else ():
-            is_lookup = op.name in ("gather", "dynamic_slice") and not by_sizes.isdisjoint(op.inputs[1:])
-            if is_lookup and (table := op.inputs[0]) not in given and self.call.count in table.shape:
-                raise ShardingError(
-                    f"{self.call.subject}: fn looks rows up in a constant, {table}, that is for all {self.call.count} "
-                    "experts, but a device has only some, and numbers them from 0; put it in params."
-                )
-            for reached in (given, by_sizes):
-                reached.update(op.outputs if reached.intersection(op.inputs) else ())
 
 
 def _replaced(spellings: dict[Op, _Spelling], op: Op, names: Renaming) -> list[Op]:
@@ -206,7 +229,7 @@ def _replaced(spellings: dict[Op, _Spelling], op: Op, names: Renaming) -> list[O
         return [op]
     block, spelling = import_function(spellings[op].run, op.inputs), spellings[op]
     pairs = math.prod(digit.size for digit in spelling.digits if digit.role == TOKEN) * op.inputs[1].shape[-1]
-    if rounds.capacities(pairs, spelling.shards, spelling.call.count)[1:]:
+    if rounds.capacities(pairs, spelling.shards, op.inputs[2].shape[0])[1:]:
         # Under even routing it does not run, and a microbatch need not wait for another's queues.
         next(loop for loop in reversed(block.ops) if loop.name == WHILE).params |= {"turns": 0, "masked": True}
     wide = copy.copy(op.site)

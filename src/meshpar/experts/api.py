@@ -1,6 +1,5 @@
 """`experts`: checks its arguments, and in a step makes them one op, which planning spreads over the devices."""
 
-import math
 import reprlib
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from meshpar import compat
-from meshpar.annotate.scopes import enclosing_mesh, tracing_step
+from meshpar.annotate.scopes import is_planned
 from meshpar.annotate.trees import is_array, path_text
 from meshpar.errors import ShardingError
-from meshpar.ops.experts.primitives import Experts, experts_p, on_one_device
+from meshpar.experts.primitives import Experts, bind
+from meshpar.experts.sorting import on_one_device
+from meshpar.independence.source import Source
 from meshpar.source import caller
 
 
@@ -24,37 +24,38 @@ def experts(fn: Callable[..., Any], params: Any, tokens: Any, choices: Any) -> A
     >>> out = mp.experts(lambda w, rows, sizes: jax.lax.ragged_dot(rows, w, sizes), weights, tokens, choices)
 
     `tokens` is [..., d], `choices` is [..., k] of expert numbers, and the result is [..., k, out]. Each leaf of
-    `params` leads with the experts. `fn` maps rows that are sorted by expert to rows, each on its own; it may be given
-    any number of rows, and only some of the experts. A number that is no expert's gives zeros.
+    `params` leads with the experts. `fn` maps rows that are sorted by expert to rows. It is spread over the devices as
+    far as its ops take each row, and each expert, on its own. A number that is no expert's gives zeros.
     """
     subject = f"mp.experts at {caller()}"
     if not callable(fn):
         raise ShardingError(f"{subject}: fn is {reprlib.repr(fn)}; give a function of (params, rows, sizes).")
     tokens, choices = _checked_tokens(tokens, choices, subject)
     leaves, structure = list(map(jnp.asarray, _checked_params(params, subject))), jax.tree.structure(params)
-    settings, mesh = compat.current_settings(), enclosing_mesh()
 
-    def flat(weights: Any, rows: Array, sizes: Array) -> Any:
-        with settings(), tracing_step(mesh):
-            return fn(structure.unflatten(weights), rows, sizes)
+    def flat(rows: Array, sizes: Array, *weights: Array) -> list[Array]:
+        made = fn(structure.unflatten(weights), rows, sizes)
+        if not is_array(made) or made.shape[:1] != rows.shape[:1]:
+            raise ShardingError(
+                f"{subject}: fn gives {jax.tree.map(np.shape, made)} for rows of shape {rows.shape}; return one "
+                "array, with a row for each of them."
+            )
+        return [jnp.asarray(made)]
 
-    rows = jax.ShapeDtypeStruct((max(math.prod(choices.shape), 1), tokens.shape[-1]), tokens.dtype)
+    rows = jax.ShapeDtypeStruct((max(choices.size, 1), tokens.shape[-1]), tokens.dtype)
     sizes = jax.ShapeDtypeStruct(leaves[0].shape[:1], np.int32)
-    jaxpr, made = jax.make_jaxpr(flat, return_shape=True)(leaves, rows, sizes)
-    if not is_array(made) or made.shape[:1] != rows.shape[:1]:
-        raise ShardingError(
-            f"{subject}: fn gives {jax.tree.map(np.shape, made)} for rows of shape {rows.shape}; return one array, "
-            "with a row for each of them."
-        )
-    call = Experts(flat, len(leaves[0]), made.shape[1:], made.dtype, subject)
-    if mesh is None or not choices.size or jax.sharding.get_abstract_mesh().manual_axes:
-        return on_one_device(tokens, choices, *leaves, call=call)
-    if any(isinstance(constant, jax.core.Tracer | jax.Ref) for constant in compat.open_jaxpr(jaxpr)[1]):
+    if not choices.size:
+        (made,) = jax.eval_shape(flat, rows, sizes, *leaves)
+        return jnp.zeros((*choices.shape, *made.shape[1:]), made.dtype)
+    if not is_planned() or jax.sharding.get_abstract_mesh().manual_axes or choices.size == 1:
+        return on_one_device(lambda *operands: flat(*operands)[0], tokens, choices, *leaves)
+    call = Experts(Source(flat, jax.make_jaxpr(flat)(rows, sizes, *leaves), subject), choices.ndim)
+    if call.source.closes_over_step:
         raise ShardingError(
             f"{subject}: fn closes over a value of the step, which would not reach the experts' devices; put it in "
             "params, repeated for each expert."
         )
-    return experts_p.bind(tokens, choices, *leaves, call=call)
+    return bind(tokens, choices, *leaves, call=call)
 
 
 def _described(x: Any) -> str:

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from meshpar.ops.experts.primitives import among, filled
+from meshpar.experts.sorting import among, filled
 
 SPARE = 1 / 8
 """The first round has this share more seats than even routing fills."""

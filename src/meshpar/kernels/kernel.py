@@ -1,7 +1,7 @@
 """A function with a rule, and the functions that JAX's transformations make of it, each with the rule that follows.
 
-A kernel's grid and result types are fixed when it is traced. So a `Kernel` holds Python code rather than a jaxpr, and
-is traced again at the shapes that a device sees.
+A kernel's grid and result types are fixed when it is traced. So its `Source` is traced again at the shapes that a
+device sees.
 
 Under `grad` the forward pass saves what the function's matmuls and kernel calls leave for the backward pass. Nothing
 says how such a residual is laid out, so each device's is kept as an opaque block of a tensor with one dimension for
@@ -10,61 +10,19 @@ each factor. Only a backward pass that is split the same way can read it; any ot
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
 
-from meshpar import compat, fingerprint, residuals
-from meshpar.annotate.notation import Factor, Factors, names_in
+from meshpar import compat, residuals
 from meshpar.errors import ShardingError
+from meshpar.independence.source import Derivative, Source, of_moving
+from meshpar.kernels.notation import Factor, Factors, independent_names, names_in
 from meshpar.layout.grid import Shape
-
-
-@dataclass(frozen=True, eq=False)
-class Source:
-    """The user's function, from arrays to a list of arrays, as it was called."""
-
-    fn: Callable[..., list[Any]]
-    subject: str
-    context: Callable[[], AbstractContextManager[Any]]
-    """Puts back JAX's settings at the call."""
-    jaxpr: Any
-
-    def check_unchanged(self, moving: Sequence[int], reverse: bool) -> None:
-        """Compares the function, and its derivative in the `moving` operands, with what they were at the call."""
-
-        def text(jaxpr: Any) -> str:
-            derived = jax.make_jaxpr(functools.partial(_derivative, jaxpr, moving, reverse))(*jaxpr.in_avals)
-            return fingerprint.of_jaxpr(derived, callbacks=True)
-
-        with self.context():
-            is_same = text(jax.make_jaxpr(lambda *xs: self.fn(*xs))(*self.jaxpr.in_avals)) == text(self.jaxpr)
-        if not is_same:
-            raise ShardingError(
-                f"{self.subject} must be traced again at each device's shapes, but it now computes something else "
-                "than when it was called. It reads a variable that has changed since, such as a loop's; pass that "
-                "as an argument, or bind it with functools.partial."
-            )
-
-
-def _derivative(jaxpr: Any, moving: Sequence[int], reverse: bool, *operands: Any) -> Any:
-    def fn(*given: Any) -> Any:
-        results = jaxpr_as_fun(jaxpr)(*(dict(zip(moving, given)).get(i, x) for i, x in enumerate(operands)))
-        return [x for x in results if jnp.issubdtype(x.dtype, jnp.inexact)], results
-
-    primals = [operands[i] for i in moving]
-    if not reverse:
-        return jax.jvp(fn, primals, primals, has_aux=True)
-    results, pull_back, every = jax.vjp(fn, *primals, has_aux=True)
-    return pull_back(results), every
 
 
 class Saved(NamedTuple):
@@ -85,20 +43,19 @@ class Kernel:
     linear = 0
     """It is linear in this many trailing operands, and can be transposed."""
     saved: Saved | None = None
-    derivative: tuple[Sequence[int], bool] = ((), False)
-    """The user's operands that it differentiates in, and whether in reverse mode."""
+    derivative = Derivative()
+    mapped: frozenset[Any] = frozenset()
+    """The factors that `vmap` added."""
 
     def __init__(self, source: Source, operands: Sequence[Factors], results: Sequence[Factors]) -> None:
         self.source, self.operands, self.results = source, list(operands), list(results)
-        compound = {factor.name for tensor in (*operands, *results) for dim in tensor if dim[1:] for factor in dim}
-        self.independent = {name for name in names_in(results) if all(name in names_in([one]) for one in results)}
-        """The factors whose rows the user's function takes each alone, and that are whole dimensions."""
-        self.independent -= compound
+        self.independent = independent_names(operands, results)
         self.known, self.opaque = len(self.operands), range(0)
         """The operands past the first `known` are tangents or cotangents. The `opaque` ones are residuals."""
 
     def _derive_from(self, forward: Forward) -> None:
-        self.independent, self.known = forward.independent, len(_known_factors(forward))
+        self.independent, self.mapped = forward.independent, forward.mapped
+        self.known = len(_known_factors(forward))
         self.opaque = range(self.known - len(forward.blocks), self.known)
 
     def __repr__(self) -> str:
@@ -106,7 +63,7 @@ class Kernel:
 
     def run(self, operands: Sequence[Any], shapes: Sequence[Shape], saving: bool) -> list[Any]:
         """`shapes` are those of the results. Without `saving`, no residual is written or read."""
-        return self.source.fn(*operands)
+        return self.source(*operands)
 
     def trace(self, types: Sequence[Any], shapes: Sequence[Shape], saving: bool = True) -> Any:
         with self.source.context():
@@ -130,7 +87,7 @@ class Mapped(Kernel):
         self._inner, self._mapped, self._size = inner, list(mapped), size
         self.is_plain, self.linear, self.saved = inner.is_plain, inner.linear, inner.saved
         self.derivative, self.known, self.opaque = inner.derivative, inner.known, inner.opaque
-        self.independent = {lead[0].name, *inner.independent}
+        self.independent, self.mapped = {lead[0].name, *inner.independent}, inner.mapped | {lead[0].name}
 
     def run(self, operands: Sequence[Any], shapes: Sequence[Shape], saving: bool) -> list[Any]:
         axes, shapes = [0 if is_mapped else None for is_mapped in self._mapped], [shape[1:] for shape in shapes]
@@ -167,18 +124,17 @@ class Forward(Kernel):
         blocks = [(*named, (Factor(None, block.shape[-1]),)) for block in self.blocks.values()]
         super().__init__(primal.source, primal.operands, primal.results + blocks)
         self.saved = Saved(self, len(self.operands) + count, len(factors) + 1) if blocks else None
-        self.independent = primal.independent
+        self.independent, self.mapped = primal.independent, primal.mapped
+        self.derivative = Derivative(tuple(moving))
 
     def of_moving(self, operands: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
         """A function from the moving operands to the inexact results and all the results, and those operands."""
 
-        def fn(*moving: Any) -> Any:
-            given = dict(zip(self.moving, moving))
-            every = [given.get(i, x) for i, x in enumerate(operands)]
+        def fn(*every: Any) -> Any:
             results = self.primal.run(every, [()] * len(self.primal.results), False)
             return [results[i] for i in self.inexact], results
 
-        return fn, [operands[i] for i in self.moving]
+        return of_moving(fn, operands, self.moving)
 
     def trace_pass(self, types: Sequence[Any]) -> Any:
         """The jaxpr that gives the results and then every residual."""
@@ -203,7 +159,7 @@ class Tangent(Kernel):
         primal, self._forward, self.linear = forward.primal, forward, len(forward.moving)
         operands = _known_factors(forward) + [primal.operands[i] for i in forward.moving]
         super().__init__(primal.source, operands, [primal.results[i] for i in forward.inexact])
-        self.derivative = forward.moving, False
+        self.derivative = forward.derivative
         self._derive_from(forward)
 
     def run(self, operands: Sequence[Any], shapes: Sequence[Shape], saving: bool) -> list[Any]:
@@ -224,7 +180,8 @@ class Backward(Kernel):
         operands = _known_factors(forward) + [primal.results[i] for i in forward.inexact]
         super().__init__(primal.source, operands, [primal.operands[i] for i in forward.moving])
         self.saved = forward.saved and forward.saved._replace(position=len(primal.operands) + len(forward.kept))
-        self.derivative = forward.moving, True
+        self.derivative = forward.derivative._replace(reverse=True)
+        self.source.record(self.derivative)
         self._derive_from(forward)
 
     def run(self, operands: Sequence[Any], shapes: Sequence[Shape], saving: bool) -> list[Any]:

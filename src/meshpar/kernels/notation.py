@@ -101,3 +101,9 @@ def _sizes(dims: list[tuple[list[str], int]], subject: str) -> dict[str, int]:
 def names_in(tensors: Sequence[Factors]) -> dict[Any, int]:
     """The size of each factor that may be split, in order of appearance."""
     return {name: size for tensor in tensors for dim in tensor for name, size in dim if name is not None}
+
+
+def independent_names(operands: Sequence[Factors], results: Sequence[Factors]) -> set[Any]:
+    """The factors whose rows the rule takes each alone, and that are whole dimensions."""
+    compound = {factor.name for tensor in (*operands, *results) for dim in tensor if dim[1:] for factor in dim}
+    return {name for name in names_in(results) if all(name in names_in([one]) for one in results)} - compound

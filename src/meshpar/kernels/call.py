@@ -1,7 +1,7 @@
 """The primitive that carries a `Kernel` through JAX's transformations, whole."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +9,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from meshpar import compat
-from meshpar.annotate.kernels import Forward, Kernel, Mapped, Source, Tangent
-from meshpar.annotate.notation import factors_of
-from meshpar.annotate.scopes import enclosing_mesh, tracing_step
 from meshpar.annotate.trees import is_array
-from meshpar.errors import ShardingError
+from meshpar.errors import ShardingError, ShardingWarning
+from meshpar.independence.reading import calls_out, is_opaque, read
+from meshpar.independence.source import Source
+from meshpar.kernels.kernel import Forward, Kernel, Mapped, Tangent
+from meshpar.kernels.notation import factors_of
 
 kernel_p = Primitive("shard_op")
 kernel_p.multiple_results = True
@@ -27,7 +28,10 @@ class Types(NamedTuple):
 
 
 def call_with_rule(fn: Callable[..., Any], rule: Any, args: Any, kwargs: Mapping[str, Any], subject: str) -> Any:
-    """`fn(*args, **kwargs)` as one op. The rule covers the arrays in `args`; those in `kwargs` are never split."""
+    """`fn(*args, **kwargs)` as one op, if it holds a kernel, and else as its own ops.
+
+    The rule covers the arrays in `args`; those in `kwargs` are never split.
+    """
     leaves, structure = jax.tree.flatten((args, kwargs))
     places = [i for i, leaf in enumerate(leaves) if is_array(leaf)]
     operands, by_position = [leaves[i] for i in places], sum(map(is_array, jax.tree.leaves(args)))
@@ -39,26 +43,37 @@ def call_with_rule(fn: Callable[..., Any], rule: Any, args: Any, kwargs: Mapping
         return fn(*own_args, **own_kwargs)
 
     jaxpr, results = jax.make_jaxpr(nested, return_shape=True)(*operands)
-    if any(isinstance(constant, jax.core.Tracer | jax.Ref) for constant in compat.open_jaxpr(jaxpr)[1]):
-        raise ShardingError(
-            f"{subject} closes over a value of the step, which its rule cannot speak of; pass that as an argument."
-        )
-    if compat.named_axes(jaxpr) - set(jax.sharding.get_abstract_mesh().manual_axes):
-        return nested(*operands)  # It reads along an axis of a `vmap` around it, of which the rule cannot speak.
+    source = Source(lambda *arrays: jax.tree.leaves(nested(*arrays)), jaxpr, subject)
     shapes = [aval.shape for aval in jaxpr.in_avals]
     text = rule(*shapes[:by_position]) if callable(rule) else rule
     left, right = factors_of(text, shapes[:by_position], [aval.shape for aval in jaxpr.out_avals], subject)
     left += [factors_of("_ " * len(shape) + "->", [shape], [()], subject)[0][0] for shape in shapes[by_position:]]
-    settings, mesh = compat.current_settings(), enclosing_mesh()
-
-    @contextmanager
-    def context() -> Iterator[None]:
-        with settings(), tracing_step(mesh):
-            yield
-
-    source = Source(lambda *arrays: jax.tree.leaves(nested(*arrays)), subject, context, jaxpr)
-    made = _bind(Kernel(source, left, right), operands, jaxpr.out_avals)
+    made = _bind(Kernel(source, left, right), operands, jaxpr.out_avals) if _needs_rule(source) else source(*operands)
     return jax.tree.unflatten(jax.tree.structure(results), made)
+
+
+def _needs_rule(source: Source) -> bool:
+    """Only a kernel does. Other ops are planned by their own rules, which cannot be untrue."""
+    jaxpr, subject = source.jaxpr, source.subject
+    if compat.named_axes(jaxpr) - set(jax.sharding.get_abstract_mesh().manual_axes):
+        return False  # It reads along an axis of a `vmap` around it, of which the rule cannot speak.
+    if source.closes_over_step:
+        if compat.any_equation(lambda eqn: calls_out(eqn.primitive.name), compat.open_jaxpr(jaxpr)[0]):
+            raise ShardingError(
+                f"{subject} closes over a value of the step, which its rule cannot speak of; pass that as an argument."
+            )
+        return False
+    ops = [op for own in (jaxpr, *source.custom_derivatives()) for op in read(own).walk()]
+    kernel = next(filter(is_opaque, ops), None)
+    effect = next((op for op in ops if op.effectful and not op.regions and not is_opaque(op)), None)
+    if kernel and effect:
+        warnings.warn(
+            f"{subject}: {effect} must happen once, on whole values, so the rule is set aside and {kernel} is not "
+            "split; move that call out of the function.",
+            ShardingWarning,
+            stacklevel=2,
+        )
+    return kernel is not None and effect is None
 
 
 def _bind(kernel: Kernel, operands: Sequence[Any], results: Sequence[Any], saving: bool = True) -> list[Any]:
@@ -66,7 +81,7 @@ def _bind(kernel: Kernel, operands: Sequence[Any], results: Sequence[Any], savin
     return kernel_p.bind(*operands, kernel=kernel, types=types, saving=saving)
 
 
-def _run(*operands: Any, kernel: Kernel, types: Types, saving: bool) -> list[Any]:
+def _run(*operands: Any, kernel: Kernel, types: Types, saving: bool, **_: Any) -> list[Any]:
     return kernel.run(operands, [result.shape for result in types.results], saving)
 
 
@@ -92,7 +107,7 @@ def _transpose(cotangents: Any, *operands: Any, kernel: Kernel, types: Types, sa
     return [None] * count + [g if ad.is_undefined_primal(x) else None for g, x in zip(gradients, operands[count:])]
 
 
-def _batch(axis: Any, operands: Any, dims: Any, *, kernel: Kernel, types: Types, saving: bool) -> Any:
+def _batch(axis: Any, operands: Any, dims: Any, *, kernel: Kernel, types: Types, saving: bool, **_: Any) -> Any:
     if all(dim is None for dim in dims):
         return _bind(kernel, operands, types.results, saving), [None] * len(types.results)
     # The transpose gives each linear operand a mapped cotangent, so each must be mapped.
@@ -103,7 +118,7 @@ def _batch(axis: Any, operands: Any, dims: Any, *, kernel: Kernel, types: Types,
 
 
 kernel_p.def_impl(_run)
-kernel_p.def_abstract_eval(lambda *_, kernel, types, saving: types.results)
+kernel_p.def_abstract_eval(lambda *_, types, **__: types.results)
 mlir.register_lowering(kernel_p, mlir.lower_fun(_run))
 ad.primitive_jvps[kernel_p] = _jvp
 ad.primitive_transposes[kernel_p] = _transpose
