@@ -3,11 +3,12 @@
 import jax
 import pytest
 from hypothesis import given, seed, settings
+from random_functions import check_function, functions
 from random_programs import SETTINGS, check, pipelines, programs
 from rule_cases import CASES
 from rule_checks import check_padding, check_rules
 
-PROGRAMS, PIPELINES, ROUND = 5000, 500, 50
+PROGRAMS, PIPELINES, FUNCTIONS, ROUND = 5000, 500, 1000, 50
 EVEN_AND_ODD = pytest.mark.parametrize("odd", [False, True], ids=["even", "odd"])
 
 
@@ -31,6 +32,14 @@ def test_round_of_random_pipelines(number, odd):
         check(*drawn[:2], pipeline=drawn[2])
 
     seed(number)(settings(SETTINGS, max_examples=ROUND)(given(pipelines(odd=odd))(run)))()
+
+
+@pytest.mark.parametrize("number", range(1, 1 + FUNCTIONS // ROUND))
+def test_round_of_random_functions(number):
+    def run(drawn):
+        check_function(drawn)
+
+    seed(number)(settings(SETTINGS, max_examples=ROUND)(given(functions())(run)))()
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -139,6 +139,7 @@ class Ruled:
     def fn(self, w, x):
         def inner(x, w):
             w = w if self.on_weight is None else ODDITIES[self.on_weight](w)
+            x = x @ w  # No axis may repeat a matmul, so the rule is used however small the arrays are.
             for piece in self.pieces:
                 x = _apply(piece, x, w)
             return x

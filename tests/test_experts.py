@@ -223,14 +223,6 @@ X, CHOICES = normal(8, 4), np.zeros((8, 2), np.int32)
         (lambda x: mp.experts(feed_forward, [X, X.T], x, CHOICES), r"0 is float32\[8, 4\] and 1 is float32\[4, 8\]"),
         (lambda x: mp.experts(lambda w, rows, _: rows.sum(0), X, x, CHOICES), "a row for each"),
         (lambda x: mp.experts(lambda w, rows, _: rows * x[0], X, x, CHOICES), "closes over a value of the step"),
-        (
-            lambda x: mp.experts(lambda w, rows, sizes: rows + jnp.asarray(X)[sizes.argmax()], x, x, CHOICES),
-            r"a constant, float32\[8, 4\], that is for all 8 experts.*put it in params",
-        ),
-        (
-            lambda x: mp.experts(lambda w, rows, _: rows.reshape(16, 4), X, x, CHOICES),
-            "take its sizes from its arguments",
-        ),
     ],
 )
 def test_bad_arguments(call, message):

@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from random_functions import on_host
 
 import meshpar as mp
 from helpers import assert_close, normal, plain, shaped, text_for
@@ -93,7 +94,7 @@ DERIVATIVES = {
 @pytest.mark.parametrize("name", DERIVATIVES)
 def test_other_derivatives(name):
     def layer(x, w):
-        return jnp.tanh(x @ w)
+        return on_host(x @ w)
 
     fn = DERIVATIVES[name](mp.shard_op(layer, rule="m _, _ n -> m n"))
     step = mp.jit(fn, MESH, specs={"0": ["dp", None], "1": [None, "tp"]})
@@ -141,7 +142,7 @@ def test_outside_a_step_it_is_the_function():
 def test_settings_around_the_call_hold_when_it_is_traced_again():
     def fn(x, w):
         with jax.default_matmul_precision("highest"):
-            return mp.shard_op(jnp.matmul, rule="m _, _ _ -> m _")(x, w)
+            return mp.shard_op(lambda x, w: fused_softmax(x @ w), rule="m _, _ _ -> m _")(x, w)
 
     assert "HIGHEST" in mp.jit(fn, MESH, specs=ROWS).lower(X, W).as_text()
 
@@ -191,7 +192,7 @@ def test_a_kernel_with_no_rule_in_a_pipeline_is_refused_truly(first):
 
 def late_binding(x):
     for power in (1, 2):
-        x = mp.shard_op(lambda x: x**power, rule="r _ -> r _")(x)
+        x = mp.shard_op(lambda x: by_rows(lambda row: row**power, x), rule="r _ -> r _")(x)
     return x
 
 
@@ -206,7 +207,7 @@ scale_gradient.defvjp(lambda x, factor: (x, None), lambda factor, _, cotangent: 
 def late_binding_in_the_gradient(x):
     def loss(x):
         for factor in (2.0, 3.0):
-            x = mp.shard_op(lambda x: scale_gradient(x, factor), rule="r _ -> r _")(x)
+            x = mp.shard_op(lambda x: scale_gradient(fused_softmax(x), factor), rule="r _ -> r _")(x)
         return x.sum()
 
     return jax.grad(loss)(x)
@@ -241,9 +242,9 @@ def with_rule(fn, rule="r _ -> r _"):
         (with_rule(jnp.sin, "r -> r"), r"does not fit operands \[\(32, 8\)\]"),
         (with_rule(jnp.sin, "(a b) _ -> (a b) _"), r"nothing tells the sizes of 'a' and 'b'"),
         (with_rule(lambda x: x[:, :3], "(r c) _ -> _ c"), r"\(r c\) has size 32, which 3 does not divide"),
-        (with_rule(lambda x: x.reshape(32, 8)), r"operands \[\(4, 8\)\], but that fails with TypeError"),
-        (with_rule(lambda x: jnp.resize(x, (32, 8))), r"gives results \[\(32, 8\)\], not \[\(4, 8\)\]"),
-        (lambda x: with_rule(lambda y: y * x.sum())(x), "closes over a value of the step"),
+        (with_rule(lambda x: fused_softmax(x).reshape(32, 8)), r"operands \[\(4, 8\)\], but that fails with TypeError"),
+        (with_rule(lambda x: jnp.resize(fused_softmax(x), (32, 8))), r"gives results \[\(32, 8\)\], not \[\(4, 8\)\]"),
+        (lambda x: with_rule(lambda y: fused_softmax(y) * x.sum())(x), "closes over a value of the step"),
         (late_binding, "reads a variable that has changed since"),
         (late_binding_in_the_gradient, "reads a variable that has changed since"),
         (late_binding_in_a_callback, "reads a variable that has changed since"),
@@ -256,14 +257,18 @@ def test_a_wrong_rule_or_function_is_refused_when_planning(fn, message):
         mp.jit(fn, MESH, specs=ROWS).plan(X)
 
 
+def centred(x):
+    return jax.pure_callback(lambda x: x - np.mean(x, 0), shaped(*x.shape), x)
+
+
 def test_verify_finds_a_rule_that_is_not_true():
     assert mp.verify(mp.jit(jax.grad(stack_of(norm_by_rows)), MESH, specs=ROWS), jnp.stack([W, W]), X) is None
     with pytest.raises(mp.ShardingError, match=r"^shard_op at test_kernels.py:\d+ .* is the first op to part"):
-        mp.verify(mp.jit(with_rule(lambda x: x - x.mean(0)), MESH, specs=ROWS), X)
+        mp.verify(mp.jit(with_rule(centred), MESH, specs=ROWS), X)
 
 
 def test_verify_names_a_rule_that_only_microbatches_try():
-    step = mp.jit(lambda w, x: with_rule(lambda y: y - y.mean(0))(x @ w) @ w, MESH, pipeline=mp.Pipeline(2))
+    step = mp.jit(lambda w, x: with_rule(centred)(x @ w) @ w, MESH, pipeline=mp.Pipeline(2))
     with pytest.raises(mp.ShardingError, match=r"fails on microbatches \(shard_op at test_kernels.py:\d+"):
         mp.verify(step, W, X)
 

@@ -7,6 +7,7 @@ from jax import lax
 
 import meshpar as mp
 from helpers import assert_close, compiled_bytes, normal, plain, shaped
+from kernels import fused_softmax
 
 SLOW = {"flops": 1e8, "memory_bandwidth": 1e8, "link": 1e7}
 """On such a machine, tensors that a test can afford outweigh latency."""
@@ -156,7 +157,7 @@ def test_a_kernel_is_traced_only_at_the_shapes_that_it_will_run_at():
     def kernel(x):
         if x.shape[0] < 16:
             raise ValueError("a block is 16 rows")
-        return x @ jnp.ones((8, 8))
+        return fused_softmax(x @ jnp.ones((8, 8)))
 
     def fn(x, w):
         return mp.shard_op(kernel, rule="b _ -> b _")(x) @ w

@@ -146,7 +146,7 @@ def test_the_gradient_of_a_kernel_leaves_padding_out(rows):
 
 
 def test_a_kernel_that_holds_its_size_runs_whole_and_says_so():
-    kernel = mp.shard_op(lambda x: jnp.sin(x).reshape(13, 8), rule="row _ -> row _")
+    kernel = mp.shard_op(lambda x: fused_norm(x, jnp.ones(8)).reshape(13, 8), rule="row _ -> row _")
     with pytest.warns(mp.ShardingWarning, match=r"test_padding\.py:\d+ runs on replicated.*dimension of size 13"):
         checked(lambda x: kernel(x), grid(x=8), {"x": ["x", None]}, normal(13, 8))
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 from hypothesis import given, seed, settings
 from jax import lax
+from random_functions import check_function, functions
 from random_programs import SETTINGS, Layer, Program, check, check_search, pipelines, programs
 
 import meshpar as mp
@@ -29,6 +30,13 @@ def test_random_program_equals_one_device(program):
 def test_random_pipeline_equals_the_full_batch(drawn):
     program, function, pipeline = drawn
     check(program, function, pipeline=pipeline)
+
+
+@seed(0)
+@settings(SETTINGS, max_examples=12)
+@given(functions())
+def test_random_expert_or_ruled_function_is_right_or_refused(drawn):
+    check_function(drawn)
 
 
 @seed(1)

@@ -91,5 +91,7 @@ def _held_by(x: Any) -> list[Any] | None:
         return [x.__func__, x.__self__]
     if isinstance(x, tuple | list | dict):
         return list(x.items() if isinstance(x, dict) else x)
+    if dataclasses.is_dataclass(x) and not isinstance(x, type):
+        return [getattr(x, field.name, None) for field in dataclasses.fields(x)]
     is_plain_object = type(x).__eq__ is object.__eq__ and not isinstance(x, np.ufunc) and not inspect.ismodule(x)
-    return [vars(x)] if (dataclasses.is_dataclass(x) or is_plain_object) and getattr(x, "__dict__", None) else None
+    return [vars(x)] if is_plain_object and getattr(x, "__dict__", None) else None

@@ -132,12 +132,24 @@ def _plan(traced: Traced, config: Config, disproved: Mapping[Hashable, str]) -> 
             warnings,
         )
     tried = []
-    for pipelined in pipelines(block, boundary, batch, pipeline, config.hardware, grid, rules):
-        completion = complete(pipelined.block, boundary, grid, rules, config.hardware, config.excluded)
-        tried.append(Planned(traced, config, pipelined.plain, boundary, pipelined, completion, warnings))
-        if not pipelined.has_leaner or _shortfall(tried[-1]) <= 0:
-            break
+    with _explained_by([*warnings, *(f"{reason}." for reason in disproved.values())]):
+        for pipelined in pipelines(block, boundary, batch, pipeline, config.hardware, grid, rules):
+            completion = complete(pipelined.block, boundary, grid, rules, config.hardware, config.excluded)
+            tried.append(Planned(traced, config, pipelined.plain, boundary, pipelined, completion, warnings))
+            if not pipelined.has_leaner or _shortfall(tried[-1]) <= 0:
+                break
     return min(tried, key=_shortfall) if tried[1:] else tried[0]
+
+
+@contextmanager
+def _explained_by(notes: Sequence[str]) -> Iterator[None]:
+    """A pipeline may refuse ops that are there only because a user's function could not be split."""
+    try:
+        yield
+    except ShardingError as error:
+        if unsaid := [note for note in notes if note not in str(error)]:
+            raise ShardingError(f"{error} Note that {' '.join(unsaid)}") from None
+        raise
 
 
 def _shortfall(planned: Planned) -> float:

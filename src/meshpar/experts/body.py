@@ -18,7 +18,7 @@ from jax import Array, lax
 
 from meshpar import compat
 from meshpar.errors import ShardingError
-from meshpar.experts.numbering import BY_EXPERT, OWN_EXPERT, SIZES, Numbering
+from meshpar.experts.numbering import BY_EXPERT, OWN_INDEX, OWN_ONE_HOT, SIZES, Numbering
 from meshpar.graph.evaluate import evaluate
 from meshpar.graph.ir import SCAN, Op, Value
 from meshpar.independence.labels import Along, FactorLabels, is_masked
@@ -31,6 +31,7 @@ from meshpar.passes.maps import can_be_batched
 from meshpar.rules import Rule, Rules, make_rule
 from meshpar.rules.rule import every_dim
 
+_BY_ROW = (BY_EXPERT, OWN_INDEX, OWN_ONE_HOT)
 _ROWS, _EXPERTS = "the rows", "the experts"
 
 
@@ -47,9 +48,12 @@ class _Trace:
         self.by_row = [rows, *self.cotangents, *(x for x, own in zip(block.results, of_weights) if not own)]
         self.grouped: set[Op] = set()
 
-    def number(self) -> None:
-        self.grouped = Numbering(self._labels(self.by_row, self.row_count, [], {}), self.sizes).grouped
-        self.grouped.intersection_update(self.block.walk())
+    def number(self) -> Op | None:
+        """Rewrites what the ops take from `sizes`. Returns one that takes more than its row's expert, if any does."""
+        numbering = Numbering(self._labels(self.by_row, self.row_count, [], {}), self.sizes)
+        self.grouped = numbering.grouped & set(self.block.walk())
+        readers = [op for op in self.block.ops if self.sizes in op.inputs]
+        return [*(op for op in numbering.strays if not op.regions), *readers][0] if readers else None
 
     def _labels(
         self, leading: Sequence[Value], size: int, others: list[tuple[Value, int]], vouched: dict[Op, Rule]
@@ -61,7 +65,7 @@ class _Trace:
         return FactorLabels(self.block, size, ends, self.kernels, vouched)
 
     def rows(self) -> FactorLabels:
-        vouched = {op: _passing(op) for op in self.block.walk() if op.name in (OWN_EXPERT, BY_EXPERT)}
+        vouched = {op: _passing(op) for op in self.block.walk() if op.name in _BY_ROW}
         vouched |= {op: _grouped_rule(op) for op in self.grouped if op.name == "ragged_dot_general"}
         seeds = [(op.outputs[0], op.params.get("dimension", 0)) for op in vouched if not op.inputs]
         dims = ((op, op.params["ragged_dot_dimension_numbers"].lhs_ragged_dimensions[0]) for op in vouched if op.inputs)
@@ -69,8 +73,8 @@ class _Trace:
         return self._labels(self.by_row, self.row_count, seeds + exact, vouched)
 
     def experts(self) -> FactorLabels:
-        vouched = {op: _passing(op) for op in self.block.walk() if op.name == SIZES}
-        seeds = [(op.outputs[0], 0) for op in vouched]
+        vouched = {op: _passing(op) for op in self.block.walk() if op.name in (SIZES, OWN_ONE_HOT)}
+        seeds = [(op.outputs[0], len(op.outputs[0].shape) - 1) for op in vouched]
         lookups = (op for op in self.block.walk() if op in self.grouped and op.name in ("gather", "scatter-add"))
         seeds += [(op.inputs[0], op.params["dimension_numbers"][2][0]) for op in lookups]
         vouched |= {op: _grouped_rule(op) for op in self.grouped}
@@ -86,7 +90,8 @@ def _grouped_rule(op: Op) -> Rule:
     rule = Rules().of(op)
     if op.name == "ragged_dot_general":
         rule = replace(rule, operands=(*rule.operands[:2], (tuple(rule.exchanged),)))
-    groups = rule.exchanged or rule.positional
+    one_hot = [dims[1] for x, dims in zip(op.inputs, rule.operands) if x.producer and x.producer.name == OWN_ONE_HOT]
+    groups = one_hot[0] if one_hot else rule.exchanged or rule.positional
     summed = {factor: how for factor, how in rule.reduced.items() if factor not in groups}
     return replace(rule, reduced=summed, exchanged=frozenset(), positional=frozenset())
 
@@ -127,9 +132,8 @@ class ExpertBody:
             is_kernel = op in first.kernels and not op.name.endswith("callback") and not op.effectful
             if is_masked(op) or not (is_kernel or can_be_batched(op, rules)):
                 return f"{op} must run once, on just the rows that one device would give it"
-        first.number()
-        if reader := next((op for op in first.block.ops if first.sizes in op.inputs), None):
-            return f"{reader} reads `sizes` for more than to find each row's expert"
+        if reader := first.number():
+            return f"{reader} depends on `sizes` for more than its row's expert"
         self._rows = first.rows()
         obstacle = self._across_kernels(self._rows, 2 * rows, experts) or obstacle_to_parts(self._rows, first.gradients)
         if not obstacle and self._derivative.reverse:  # Seats that stay empty hold copies of a row.
@@ -138,13 +142,13 @@ class ExpertBody:
 
     def _obstacle_to_experts(self) -> str | None:
         first, (rows, experts) = self._first, self._counts
+        if self.has_kernels and (table := next((op for op in first.block.walk() if op.name == BY_EXPERT), None)):
+            return f"{table} is read beside a kernel, for which a device numbers its own experts from 0"
         self._experts = first.experts()
         obstacle = self._across_kernels(self._experts, rows, 2 * experts) or obstacle_to_parts(self._experts)
         for op in () if obstacle else first.block.walk():
             if op in self._rows.sums and op not in first.grouped:
                 return f"{op} adds up the rows of several experts"
-            if op.name == BY_EXPERT and self.has_kernels:
-                return f"the op at {op.site.line} reads an expert's number, and a device numbers its kernels' from 0"
         return obstacle and obstacle.text(_EXPERTS)
 
     def _across_kernels(self, labels: FactorLabels, rows: int, experts: int) -> Obstacle | None:
@@ -174,13 +178,15 @@ class ExpertBody:
             resizing = Resizing(*factors, *([] if self.keeps_experts_together else [(self._experts, len(sizes))]))
 
             def apply(op: Op, given: list[Any]) -> Sequence[Any]:
-                if op.name not in (SIZES, OWN_EXPERT, BY_EXPERT):
+                if op.name not in (SIZES, *_BY_ROW):
                     return resizing.apply(op, given)
                 if op.name == SIZES:
                     return [sizes.astype(op.outputs[0].dtype)]
                 own = _own_experts(sizes, len(rows))
-                if op.name == OWN_EXPERT:
+                if op.name == OWN_INDEX:
                     return [own[:, None].astype(op.outputs[0].dtype)]
+                if op.name == OWN_ONE_HOT:
+                    return [jax.nn.one_hot(own, len(sizes), dtype=op.outputs[0].dtype)]
                 table, dim = op.params["table"], op.params["dimension"]
                 return [jnp.take(jnp.take(table, numbers, dim, mode="clip"), own, dim, mode="clip")]
 

@@ -31,8 +31,9 @@ from meshpar.independence.labels import Along, FactorLabels
 from meshpar.independence.linearity import linear_operands
 from meshpar.independence.resize import Resizing
 
-SIZES, OWN_EXPERT, BY_EXPERT = "expert_sizes", "own_expert", "by_expert"
-"""Ops with no operands: the sizes, each row's index among the experts at hand, and each row's entry of a `table`."""
+SIZES, BY_EXPERT = "the sizes", "the expert's number"
+OWN_INDEX, OWN_ONE_HOT = "the expert's index", "the expert's one-hot row"
+"""Ops with no operands. The second is each row's entry of a `table`; the last two count among the experts at hand."""
 
 _COMPARISONS = {"lt": 1, "ge": 1, "gt": -1, "le": -1}
 """Each asks whether its operands' difference, times this, is negative."""
@@ -67,7 +68,9 @@ class Numbering:
         self._known = {sizes: _Known(_Kind.AFFINE, np.ones_like(self._sizes), self._sizes)}
         self._routed, self._data = {sizes}, set(rows.block.params) - {sizes}
         self.grouped: set[Op] = set()
-        """These ops take each row to its own expert: a `ragged_dot`, a lookup or its gradient, or a kernel."""
+        """These take each row to its own expert: a `ragged_dot`, a lookup, a one-hot matmul or a kernel."""
+        self.strays: list[Op] = []
+        """These read something else that comes from the sizes."""
         # The arrays are evaluated at once, on one device, though a step is being traced.
         with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.ensure_compile_time_eval():
             self._follow(rows.block)
@@ -224,6 +227,8 @@ class Numbering:
             elif made := self._in_place_of(op, i):
                 op.inputs[i] = made.outputs[0]
                 yield made
+            else:
+                self.strays.append(op)
 
     def _in_place_of(self, reader: Op, position: int) -> Op | None:
         value = reader.inputs[position]
@@ -235,7 +240,10 @@ class Numbering:
             return None
         if position == 1 and self._looks_up_own_expert(reader, known.single):
             self.grouped.add(reader)
-            return Op(OWN_EXPERT, [], [value.like()], {}, reader.site)
+            return Op(OWN_INDEX, [], [value.like()], {}, reader.site)
+        if reader.name == "dot_general" and along.dim == 0 and np.array_equal(known.single, np.eye(self._count)):
+            self.grouped.add(reader)
+            return Op(OWN_ONE_HOT, [], [value.like()], {}, reader.site)
         return Op(BY_EXPERT, [], [value.like()], {"table": known.single, "dimension": along.dim}, reader.site)
 
     def _looks_up_own_expert(self, op: Op, indices: np.ndarray) -> bool:

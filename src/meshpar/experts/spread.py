@@ -26,6 +26,7 @@ from meshpar.graph.copying import Renaming, copy_ops, renamed, rewrite
 from meshpar.graph.importer import import_function
 from meshpar.graph.ir import WHILE, Block, Op, Value
 from meshpar.graph.mapped import batchable
+from meshpar.graph.settings import x64_if
 from meshpar.independence.reading import kernels_in
 from meshpar.layout.grid import Grid
 from meshpar.passes.simplify import simplify
@@ -54,15 +55,16 @@ def spread_experts(block: Block, boundary: Boundary, batch: Sequence[Value], gri
     marks = propagate(StrategyGraph(block, boundary, rules), grid)
     rows = batch_marks(marks.classes, batch, grid)
     spellings = {op: _spelling(op, marks, rows) for op in ops}
-    warnings = [*_of_plain_ops(plain, marks), *_of_whole_experts(ops, marks)]
+    warnings = [*_of_plain_ops(plain, marks, rows), *_of_whole_experts(ops, marks)]
     for inner in block.blocks():
         rewrite(inner, partial(_replaced, spellings))
     simplify(block)
     return warnings
 
 
-def _of_plain_ops(ops: Sequence[Op], marks: Marks) -> Iterator[str]:
-    labels = (op.site.innermost(Unsplit) for op in ops if any(_is_split(marks, value) for value in op.inputs))
+def _of_plain_ops(ops: Sequence[Op], marks: Marks, rows: Marks) -> Iterator[str]:
+    split = (op for op in ops if any(_is_split(marks, x) or (x.shape and rows.at(x, 0)) for x in op.inputs))
+    labels = (op.site.innermost(Unsplit) for op in split)
     return (label.warning for label in dict.fromkeys(labels) if label)
 
 
@@ -227,7 +229,8 @@ class _Spelling(NamedTuple):
 def _replaced(spellings: dict[Op, _Spelling], op: Op, names: Renaming) -> list[Op]:
     if op not in spellings:
         return [op]
-    block, spelling = import_function(spellings[op].run, op.inputs), spellings[op]
+    with x64_if(op.site.x64):
+        block, spelling = import_function(spellings[op].run, op.inputs), spellings[op]
     pairs = math.prod(digit.size for digit in spelling.digits if digit.role == TOKEN) * op.inputs[1].shape[-1]
     if rounds.capacities(pairs, spelling.shards, op.inputs[2].shape[0])[1:]:
         # Under even routing it does not run, and a microbatch need not wait for another's queues.

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from meshpar.graph.ir import SCAN, WHILE, Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, ports
-from meshpar.layout.layout import Partial, Split
+from meshpar.layout.layout import Partial, Split, SplitFactor
 from meshpar.passes.maps import has_independent_turns
 from meshpar.rules import Rule, Rules, make_rule
-from meshpar.rules.rule import every_dim
+from meshpar.rules.rule import Dims, every_dim
 
 ALL_AT_ONCE = "needs all {} at once"
 BY_PLACE = "tells {} apart by their place"
@@ -135,7 +135,7 @@ class FactorLabels:
             self._across_padding.append((op, *sides, along.dim))
             return
         dims = (*rule.operands, *rule.results)
-        choice = rule.factor_at(dims[position], Split(along.dim, along.outer), along.ways)
+        choice = _factor_at(rule, dims[position], along)
         if choice is None:
             self.obstacles.setdefault(op, ALL_AT_ONCE)
             return
@@ -158,6 +158,17 @@ class FactorLabels:
             return None
         # A count or a random draw makes each row from its index.
         return None if op.name == "iota" and factor not in rule.results[0][op.params["dimension"]] else BY_PLACE
+
+
+def _factor_at(rule: Rule, dims: Dims, along: Along) -> SplitFactor | None:
+    if along.ways > 1:
+        return rule.factor_at(dims, Split(along.dim, along.outer), along.ways)
+    outer = along.outer
+    for factor in dims[along.dim]:  # It is the first one that the major factors leave some of.
+        if outer < rule.sizes[factor] or factor == dims[along.dim][-1]:
+            return None if factor in rule.replicated else SplitFactor(factor, outer)
+        outer //= rule.sizes[factor]
+    return None
 
 
 def is_masked(op: Op) -> bool:

@@ -21,9 +21,14 @@ _WRAPPERS = ("shard_op", "experts", "experts_backward")
 """Each stands for a function of the user's, which is read with the one around it."""
 
 
+def is_kept_whole(primitive: Any) -> bool:
+    """For `import_jaxpr`, on a user's function."""
+    return primitive.name not in _WRAPPERS and is_known(primitive)
+
+
 def read(jaxpr: Any, inside: Site | None = None) -> Block:
     """`inside` is as for `import_jaxpr`."""
-    block = import_jaxpr(jaxpr, lambda primitive: primitive.name not in _WRAPPERS and is_known(primitive), inside)
+    block = import_jaxpr(jaxpr, is_kept_whole, inside)
     simplify(block)
     for inner in block.blocks():
         rewrite(inner, _with_broadcast_constants)

@@ -20,7 +20,7 @@ from meshpar.annotate.trees import on_raw_keys
 from meshpar.errors import ShardingError
 from meshpar.graph.ir import Value
 from meshpar.kernels.call import Types
-from meshpar.kernels.checks import Checks, Disproved, Portion
+from meshpar.kernels.checks import Checks, Portion
 from meshpar.kernels.kernel import Kernel
 from meshpar.kernels.notation import Factor, Factors
 from meshpar.layout.extent import Extent
@@ -81,7 +81,7 @@ def call_on_rows(padded: Padded, *operands: Value) -> list[Value]:
     checks = Checks(inner, types.operands, padded.op.site)
     try:
         checks.check({name: Portion(extent.size, extent.rows) for name, extent in extents.items()})
-    except (Disproved, ShardingError) as error:  # It runs at its own sizes, which are not split.
+    except ShardingError as error:  # It holds its sizes, and so runs at those.
         raise Unsupported from error
     if not checks.takes_padding() or [aval.shape for aval in kernel.trace(given, shapes).out_avals] != shapes:
         raise Unsupported

@@ -17,6 +17,7 @@ from meshpar.graph.importer import import_jaxpr
 from meshpar.graph.ir import Block, Op, Value
 from meshpar.graph.manual import axis_names
 from meshpar.graph.settings import x64_if
+from meshpar.independence.reading import is_kept_whole
 from meshpar.independence.source import Source
 from meshpar.kernels.call import Types, kernel_p
 from meshpar.kernels.checks import Checks, Portion, key_of
@@ -28,7 +29,7 @@ from meshpar.layout.layout import SplitFactor
 from meshpar.rules.elementwise import holds_partial_sums
 from meshpar.rules.gathered import UNREADABLE, reason
 from meshpar.rules.padded import Padded
-from meshpar.rules.registry import Rules, gathered, is_known, rule
+from meshpar.rules.registry import Rules, gathered, rule
 from meshpar.rules.rule import Flops, Local, Product, Rule, make_rule
 from meshpar.rules.work import block_flops, pallas_flops
 from meshpar.source import caller
@@ -132,7 +133,7 @@ def _kernel(op: Op) -> Rule:
     @functools.cache
     def traced(operands: tuple[Shape, ...], results: tuple[Shape, ...], saving: bool) -> Block:
         jaxpr = kernel.trace(list(map(compat.reshaped, types.operands, operands)), results, saving)
-        block = import_jaxpr(jaxpr, is_known, inside=op.site)
+        block = import_jaxpr(jaxpr, is_kept_whole, inside=op.site)
         prune(block)
         return block
 
