@@ -22,27 +22,34 @@ _HOLDING_SHAPES = ("dimension", "dimension_numbers", "length", "limit_indices", 
 class Differs(Exception):
     """Its text says how the second trace differs from the first."""
 
+    pairs: dict[Op, Op] | None = None
+    """As `paired_ops` gives them, if only numbers differ."""
+
 
 def paired_ops(first: Block, second: Block) -> dict[Op, Op]:
     """The second trace's op for each of the first's. Raises `Differs` if the two compute different things."""
     places = {param: i for block in (*first.blocks(), *second.blocks()) for i, param in enumerate(block.params)}
     paired: dict[tuple[Op, Op], None] = {}
+    differences: list[Differs] = []
     waiting: list[tuple[Value, Value, Op | None]] = [(a, b, None) for a, b in zip(first.results, second.results)]
     while waiting:
         *pair, reader = waiting.pop()
         a, b = map(_before_layout, pair)
         if a.fill is not None or b.fill is not None or a.producer is None or b.producer is None:
             if _leaf(a, places) != _leaf(b, places):
-                raise Differs(f"{reader or 'its result'} then takes {_described(b)} in place of {_described(a)}")
+                differences.append(Differs(f"{reader or 'it'} takes {_described(b)} in place of {_described(a)}"))
             continue
         ours, theirs = a.producer, b.producer
         if ours.name != theirs.name or ours.outputs.index(a) != theirs.outputs.index(b):
-            raise Differs(f"it then has {theirs} in place of {ours}")
+            raise Differs(f"it has {theirs} in place of {ours}")
         if (ours, theirs) not in paired:
             paired[ours, theirs] = None
             if _settings(ours) != _settings(theirs) or not _same_callback(ours, theirs):
-                raise Differs(f"{ours} then holds other numbers")
+                differences.append(Differs(f"{ours} holds other numbers"))
             waiting += [(x, y, ours) for x, y in zip(_reads(ours), _reads(theirs))]
+    if differences:
+        differences[0].pairs = dict(paired.keys())
+        raise differences[0]
     return dict(paired.keys())
 
 
@@ -67,7 +74,7 @@ def _described(value: Value) -> str:
         return f"the number {value.fill:g}"
     if value.producer:
         return f"the result of {value.producer}"
-    return f"{'an argument' if value.constant is None else 'a constant'}, {value},"
+    return f"{'an argument' if value.constant is None else 'a constant'} of type {value}"
 
 
 def _reads(op: Op) -> list[Value]:

@@ -90,7 +90,7 @@ class Checks:
                 f"{subject} computes something else on operands {shapes}: {difference}; work out what depends on the "
                 "sizes before the call, and pass it in"
             )
-            raise Disproved(self._kernel, sizes[0][0], reason) from None
+            raise Disproved(self._kernel, sizes[0][0], reason) from difference
 
     def _obstacle(self, name: Any, portion: Portion) -> Obstacle | None:
         kernel, first = self._kernel, self._traced()
@@ -100,10 +100,12 @@ class Checks:
         summed: list[Value] = [value for value, along in ends[len(first.params) :] if along is None]
         try:
             label_changes(labels, self._paired((name, portion.size)))
-        except Disproved:
+        except Disproved as disproved:
             # A mean over the rows divides by their number too, but the mean is the fault to name.
-            if (obstacle := obstacle_to_parts(labels, summed)) and obstacle.op not in labels.kernels:
-                return obstacle
+            if pairs := getattr(disproved.__cause__, "pairs", None):
+                label_changes(labels, pairs)
+                if obstacle := obstacle_to_parts(labels, summed):
+                    return obstacle
             raise
         return obstacle_to_parts(labels, summed)
 
