@@ -30,7 +30,7 @@ test-install:
 	PYTHON=$(PYTHON) .ci/install
 
 fuzz: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 2 tests/fuzz.py tests/fuzz_traffic.py $(ARGS)
+	$(BIN)/python -m pytest -n 2 tests/fuzz.py tests/fuzz_traffic.py tests/fuzz_attention.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -31,3 +31,10 @@ def pytest_runtest_setup(item):
 def cudnn(monkeypatch):
     """JAX traces and lowers cuDNN's attention anywhere, once its probe for the library has an answer."""
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91500)
+
+
+@pytest.fixture
+def h100(cudnn, monkeypatch):
+    """JAX's other question to the GPU is answered too."""
+    question = "jax._src.cudnn.fused_attention_stablehlo.check_compute_capability"
+    monkeypatch.setattr(question, lambda needed: float(needed) <= 9)

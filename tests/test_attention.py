@@ -185,7 +185,13 @@ def test_tpu_gets_the_blockwise_loop_where_xla_must_partition_it():
         ({"local_window_size": (-1, 0)}, r"local_window_size is \(-1, 0\)"),
         ({"is_causal": "yes"}, "give True or False"),
         ({"mask": np.ones((4, 1, 21, 21), bool)}, "takes no mask"),
-        ({"dropout_rate": 0.1}, "takes no dropout"),
+        ({"dropout_rate": 0.1}, "takes no dropout, and dropout_rate is 0.1"),
+        ({"dropout_rate": np.zeros(2)}, "takes no dropout"),
+        ({"key": normal(4, 21, 2, 8).astype(jnp.float8_e4m3fn)}, "key is float8_e4m3fn, .* cast it to bfloat16"),
+        ({"key": shaped(4, 21, 2, 8)}, "key is a ShapeDtypeStruct"),
+        ({"segment_ids": jax.random.key(0)}, "give an integer for each position"),
+        ({"scale": np.complex64(1)}, "give a number"),
+        ({"implementation": np.arange(2)}, "implementation is array"),
         ({"scale": "auto"}, "scale is 'auto'"),
         ({"implementation": "flash"}, "implementation is 'flash'"),
         ({"implementation": "pallas"}, "multiples of 128 positions, not 21"),
@@ -207,3 +213,49 @@ def test_a_second_derivative_is_refused():
     q, k, v = operands()
     with pytest.raises(mp.ShardingError, match="no second derivative"):
         jax.grad(lambda q: jax.grad(lambda q: mp.attention(q, k, v).sum())(q).sum())(q)
+
+
+def test_a_traced_dropout_rate_is_refused():
+    with pytest.raises(mp.ShardingError, match=r"test_attention.py:\d+ takes no dropout, and dropout_rate is traced"):
+        jax.jit(lambda rate: mp.attention(*operands(), dropout_rate=rate))(0.0)
+
+
+def attend_to_itself(x):
+    return mp.attention(x, x, x)
+
+
+def tangent_of(fn):
+    return lambda x: jax.jvp(fn, (x,), (x,))[1]
+
+
+FORWARD_MODES = {
+    "jvp": tangent_of(attend_to_itself),
+    "jacfwd": jax.jacfwd(attend_to_itself),
+    "linearize": lambda x: jax.linearize(attend_to_itself, x)[1](x),
+    "around jit": tangent_of(jax.jit(attend_to_itself)),
+    "under jit": jax.jit(tangent_of(jax.checkpoint(attend_to_itself))),
+    "in a step": mp.jit(tangent_of(attend_to_itself), MESH, specs=HEADS).plan,
+}
+
+
+@pytest.mark.parametrize("name", FORWARD_MODES)
+def test_forward_mode_is_refused(name):
+    with pytest.raises(mp.ShardingError, match=r"test_attention.py:\d+, mp.attention .* forward mode.*; use jax.grad"):
+        FORWARD_MODES[name](normal(4, 3, 2, 2))
+
+
+def test_ids_that_differ_only_in_their_upper_halves():
+    args, numbers = operands(queries=128, features=4, rows=1), documents(1, 128)
+    want = reference(*args, numbers)
+    assert_close(mp.attention(*args, segment_ids=numbers << 32), want)
+    with jax.enable_x64():
+        assert_close(mp.attention(*args, segment_ids=jnp.asarray(numbers << 32), implementation="pallas"), want)
+
+
+def test_a_map_over_nothing():
+    assert jax.vmap(attend_to_itself)(normal(0, 3, 2, 2)).shape == (0, 3, 2, 2)
+
+
+def test_the_loop_needs_no_devices_to_be_lowered():
+    rows = jax.NamedSharding(jax.sharding.AbstractMesh((4,), ("dp",)), P("dp"))
+    assert "while" in text_for("tpu", attend_to_itself, jax.ShapeDtypeStruct((4, 3, 2, 8), np.float32, sharding=rows))

@@ -18,6 +18,7 @@ from jax._src import dispatch as _dispatch  # 0.10.2 to 0.12.1: none for which p
 from jax._src import distributed as _distributed  # 0.10.2 to 0.12.1: none for the processes' key-value store
 from jax._src import effects as _effects  # 0.10.2 to 0.12.1: none for which ordered effects several devices keep
 from jax._src import xla_bridge as _xla_bridge  # 0.10.2 to 0.12.1: none for whether a back end has started
+from jax._src.cudnn import fused_attention_stablehlo as _cudnn  # 0.10.2 to 0.12.1: none for asking about cuDNN
 from jax._src.interpreters import mlir as _mlir  # 0.10.2 to 0.12.1: none for the table of lowerings
 from jax._src.interpreters import partial_eval as _pe  # 0.10.2 to 0.12.1: none for making constants parameters
 from jax._src.interpreters import pxla as _pxla  # 0.10.2 to 0.12.1: none for removing references
@@ -164,6 +165,38 @@ def can_build_cudnn(context: Any) -> bool:
     return backend.runtime_type != "compile_only_runtime" and float(backend.devices()[0].compute_capability) >= 8
 
 
+def has_cudnn() -> bool:
+    try:
+        _cudnn.check_cudnn_version()
+    except RuntimeError:
+        return False
+    return True
+
+
+def gpu_is_hopper() -> bool:
+    return _cudnn.check_compute_capability("9.0") and not _cudnn.check_compute_capability("10.0")
+
+
+def require_devices_when_lowered(primitive: Any) -> None:
+    """A lowering rule that calls a `custom_partitioning` function needs them, and JAX withholds them unless asked."""
+    _dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def can_partition_by_callback(context: Any) -> bool:
+    """In a lowering rule, whether a `custom_partitioning` function may be called, with named axes if it is split."""
+    axes = context.module_context.axis_context
+    if hasattr(axes, "mesh"):  # It is inside a `shard_map`.
+        return is_per_device(context)
+    return axes.device_assignment is not None and (axes.num_devices == 1 or axes.abstract_mesh is not None)
+
+
+@contextmanager
+def default_promotion() -> Iterator[None]:
+    """meshpar's own code promotes ranks and dtypes as JAX does by default, however strict the user is with theirs."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 def reshaped(aval: Any, shape: Sequence[int]) -> Any:
     """`aval` with another shape. It keeps its weak type and its varying axes, and says nothing of being split."""
     return aval.update(shape=tuple(shape), sharding=aval.sharding.update(spec=jax.P()))
@@ -303,6 +336,11 @@ def await_post(key: str, seconds: float) -> bytes | None:
 def is_mesh_clash(error: BaseException) -> bool:
     """Whether JAX refused a mesh or a sharding, so that tracing under another mesh may succeed."""
     return bool(_MESH_CLASH.search(str(error))) and _raised_by_jax(error)
+
+
+def is_shape_clash(error: BaseException) -> bool:
+    """Whether JAX refused the operands of an op, as it does shapes that do not fit."""
+    return type(error) in (TypeError, ValueError) and _raised_by_jax(error)
 
 
 def _raised_by_jax(error: BaseException) -> bool:

@@ -12,12 +12,15 @@ import numpy as np
 
 from meshpar.graph.ir import Op, Value
 from meshpar.layout.layout import Partial
+from meshpar.ops.attention import kernels
+from meshpar.ops.attention.derivative import TANGENT, no_forward_mode
 from meshpar.ops.attention.options import Window
-from meshpar.ops.attention.parts import NO_DOCUMENT
+from meshpar.ops.attention.primitives import ARRAY_COUNTS
+from meshpar.ops.attention.segments import with_padding_apart
 from meshpar.rules.padded import Padded
 from meshpar.rules.positions import MOVED, along_positions
 from meshpar.rules.registry import rule
-from meshpar.rules.rule import Flops, Local, Product, Rule, make_rule, no_dim
+from meshpar.rules.rule import Flops, Local, Product, Rule, Unsupported, make_rule, no_dim
 
 _FORWARD_MATMULS, _BACKWARD_MATMULS = 2, 5
 """Each has the size of the scores. The backward pass makes the scores again."""
@@ -50,7 +53,7 @@ def _attention(op: Op) -> Rule:
     q, k, log_sum = [*batch, own, heads, None], [*batch, seen, "h", None], [*batch, heads, own]
     is_forward = op.name == "attention"
     operands, results = ([q, k, k], [q, log_sum]) if is_forward else ([q, k, k, q, log_sum, q], [q, k, k])
-    operands += [[*batch, own]] * (len(op.inputs) - len(operands))
+    operands += [[*batch, own, None]] * (len(op.inputs) - len(operands))
     matmuls = _FORWARD_MATMULS if is_forward else _BACKWARD_MATMULS
     facts: dict[str, Any] = {} if is_forward else {"summed": ["g", "q"], "recomputed": _RECOMPUTED}
     facts |= {"flops": _flops(window, length, key.shape[-3], matmuls), "unpadded": ["g"], "padded": _attend_rows}
@@ -64,16 +67,21 @@ def _attend_rows(padded: Padded, *operands: Value) -> list[Value]:
 
     A kernel may take addresses from the segments, so their padding must be sound along the batch too.
     """
-    count = 3 if padded.op.name == "attention" else 6
-    arrays, segments = padded.neutral(operands[:count], 0), list(operands[count:])
-    if (
-        not segments
-        and padded.op.params["options"].window.right != 0
-        and set(padded.dims(1)) & {len(arrays[1].shape) - 3}
-    ):
-        segments = padded.spell(lambda: jnp.zeros(arrays[0].shape[:-2], np.int32))
-    dims = [dim for dim in padded.dims(0) if dim < len(arrays[0].shape) - 2]
-    return padded.bind(*arrays, *(padded.masked(ids, 0, NO_DOCUMENT, dims) for ids in segments))
+    count, options, (query, key) = ARRAY_COUNTS[padded.op.name], padded.op.params["options"], operands[:2]
+    positions = len(query.shape) - 3
+    is_padding_seen = options.window.right != 0 and positions in padded.dims(1)
+    if kernels.obstacle(query, key, is_padding_seen or len(operands) > count, options):
+        raise Unsupported
+    segments = [padded.masked(ids, count, 0, padded.dims(count)) for ids in operands[count:]]
+    if is_padding_seen:
+        (zeros,) = padded.spell(lambda: jnp.zeros(query.shape[:-2], np.int32))
+        segments = padded.spell(with_padding_apart, padded.masked(zeros, 0, 1, [positions]), *segments)
+    return padded.bind(*padded.neutral(operands[:count], 0), *segments)
+
+
+@rule(TANGENT)
+def _tangent(op: Op) -> Rule:
+    raise no_forward_mode(op.site.line)
 
 
 class _Cudnn:

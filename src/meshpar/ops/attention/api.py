@@ -1,23 +1,24 @@
-"""`attention`: checks its arguments, and ties the two primitives together as a function and its gradient."""
+"""`attention`: checks its arguments, and hands them to the primitives."""
 
-import functools
 import math
 import numbers
+import reprlib
+import sys
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 
 from meshpar import compat
-from meshpar.annotate.trees import is_array
 from meshpar.errors import ShardingError
 from meshpar.mesh.checks import is_integer
-from meshpar.ops.attention import fused
+from meshpar.ops.attention import kernels
+from meshpar.ops.attention.derivative import attend
 from meshpar.ops.attention.options import IMPLEMENTATIONS, Options, Window
-from meshpar.ops.attention.primitives import attention_backward_p, attention_p
+from meshpar.ops.attention.primitives import PASSES, PASSES_WITH_DEVICES
+from meshpar.ops.attention.segments import as_words
 from meshpar.source import caller
 
 
@@ -43,26 +44,22 @@ def attention(
     or None for the fastest that fits the platform and the arguments.
     """
     subject = f"mp.attention at {caller()}"
-    # Flax passes an `attention_fn` only the keywords that it names, so these two would be dropped in silence.
-    if mask is not None or dropout_rate:
-        raise ShardingError(
-            f"{subject} takes no {'dropout' if mask is None else 'mask'}; say what a query sees with is_causal, "
-            "segment_ids and local_window_size, or keep the attention that you had."
-        )
+    _refuse_mask_and_dropout(mask, dropout_rate, subject)
     query, key, value = _checked_arrays(query, key, value, subject)
     segments = () if segment_ids is None else (_checked_segments(segment_ids, query, key, subject),)
     window = _window(is_causal, local_window_size, subject)
-    if not (scale is None or isinstance(scale, numbers.Real) or (is_array(scale) and not scale.shape)):
+    if not (scale is None or _is_real(scale)):
         raise ShardingError(f"{subject}: scale is {scale!r}; give a number, or None for 1 / sqrt(features).")
     if not query.size or not key.size:
         return jnp.zeros_like(query)
     if isinstance(scale, jax.core.Tracer):  # The kernels take a fixed scale.
-        query, scale = (query * scale).astype(query.dtype), 1.0
+        query, scale = _scaled(query, scale), 1.0
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else float(scale)
     options = Options(window, scale, implementation, jax.default_matmul_precision.value)
     seeing = query if window.left is None else query[..., : key.shape[-3] + window.left, :, :]
     _check_implementation(seeing, key, bool(segments), options, subject)
-    output = _attend(options, *compat.varying_alike(seeing, key, value, *segments))
+    passes = PASSES_WITH_DEVICES if kernels.may_take_cudnn(query.dtype, bool(segments), options) else PASSES
+    output = attend(passes, options, *compat.varying_alike(seeing, key, value, *segments))
     if seeing.shape == query.shape:
         return output
     # JAX lets a query whose window lies past the last key weigh all the keys alike.
@@ -70,30 +67,47 @@ def attention(
     return jnp.concatenate([output, jnp.repeat(mean, query.shape[-3] - seeing.shape[-3], -3)], -3)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(options: Options, *operands: Array) -> Array:
-    return attention_p.bind(*operands, options=options)[0]
+def _has_values(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic)
 
 
-def _forward(options: Options, *operands: Array) -> tuple[Array, Any]:
-    output, log_sum = (checkpoint_name(x, "attention") for x in attention_p.bind(*operands, options=options))
-    return output, (operands, output, log_sum)
+def _is_real(x: Any) -> bool:
+    """Whether this is one real number, which may be traced."""
+    if _has_values(x):
+        return not x.shape and any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer))
+    return abs(x) <= sys.float_info.max if isinstance(x, int) else isinstance(x, numbers.Real)
 
 
-def _backward(options: Options, saved: Any, cotangent: Array) -> tuple[Any, ...]:
-    (query, key, value, *segments), output, log_sum = saved
-    gradients = attention_backward_p.bind(query, key, value, output, log_sum, cotangent, *segments, options=options)
-    return *gradients, *[None] * len(segments)
+@compat.default_promotion()
+def _scaled(query: Array, scale: Array) -> Array:
+    return (query * scale).astype(query.dtype)
 
 
-_attend.defvjp(_forward, _backward)
+def _refuse_mask_and_dropout(mask: Any, rate: Any, subject: str) -> None:
+    """Flax passes an `attention_fn` only the keywords that it names, so these two would be dropped in silence."""
+    if mask is not None:
+        raise ShardingError(
+            f"{subject} takes no mask; say what a query sees with is_causal, segment_ids and local_window_size, or "
+            "keep the attention that you had."
+        )
+    is_traced = isinstance(rate, jax.core.Tracer)
+    if is_traced or not (rate is None or (_is_real(rate) and float(rate) == 0)):
+        given = "traced, so it may not be 0" if is_traced else reprlib.repr(rate)
+        raise ShardingError(
+            f"{subject} takes no dropout, and dropout_rate is {given}; leave it out and drop out the result, or keep "
+            "the attention that you had."
+        )
 
 
 def _checked_arrays(query: Any, key: Any, value: Any, subject: str) -> tuple[Array, Array, Array]:
     for name, x in (("query", query), ("key", key), ("value", value)):
-        if not is_array(x) or not jnp.issubdtype(x.dtype, jnp.floating) or x.ndim not in (3, 4):
-            given = f"{x.dtype}{list(x.shape)}" if is_array(x) else f"a {type(x).__name__}"
+        if not _has_values(x) or not jnp.issubdtype(x.dtype, jnp.floating) or x.ndim not in (3, 4):
+            given = f"{x.dtype}{list(x.shape)}" if _has_values(x) else f"a {type(x).__name__}"
             raise ShardingError(f"{subject}: {name} is {given}; give floats as [batch, position, head, feature].")
+        if x.dtype.itemsize < 2:
+            raise ShardingError(
+                f"{subject}: {name} is {x.dtype}, and the kernels take floats of 16 bits or more; cast it to bfloat16."
+            )
     query, key, value = map(jnp.asarray, (query, key, value))
     shapes = f"query is {query.shape}, key {key.shape} and value {value.shape}"
     if key.shape != value.shape or (query.shape[:-3], query.shape[-1]) != (key.shape[:-3], key.shape[-1]):
@@ -113,21 +127,24 @@ def _checked_segments(segment_ids: Any, query: Array, key: Array, subject: str) 
             f"{subject}: segment_ids numbers both the {query.shape[-3]} queries and the {key.shape[-3]} keys; "
             "give as many of each, or leave it out."
         )
-    if not is_array(segment_ids) or segment_ids.dtype.kind not in "iub" or segment_ids.shape != query.shape[:-2]:
-        given = f"{segment_ids.dtype}{list(segment_ids.shape)}" if is_array(segment_ids) else repr(type(segment_ids))
+    if not _has_values(segment_ids) or not _is_integral(segment_ids.dtype) or segment_ids.shape != query.shape[:-2]:
+        given = f"{segment_ids.dtype}{list(segment_ids.shape)}" if _has_values(segment_ids) else repr(type(segment_ids))
         raise ShardingError(
             f"{subject}: segment_ids is {given}; give an integer for each position, as {list(query.shape[:-2])}."
         )
-    segment_ids = jnp.asarray(segment_ids)
-    return segment_ids if segment_ids.dtype.itemsize > 4 else segment_ids.astype(np.int32)
+    return as_words(segment_ids)
+
+
+def _is_integral(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.integer) or dtype == np.bool
 
 
 def _window(is_causal: Any, size: Any, subject: str) -> Window:
-    if not isinstance(is_causal, bool | np.bool | int):
+    if not isinstance(is_causal, int | np.bool | np.integer):
         raise ShardingError(f"{subject}: is_causal is {is_causal!r}; give True or False.")
     if size is None:
         return Window(None, 0 if is_causal else None)
-    sides = (size, size) if is_integer(size) else size
+    sides = (size, size) if is_integer(size) else size.tolist() if isinstance(size, np.ndarray) else size
     if not isinstance(sides, tuple | list) or len(sides) != 2 or not all(is_integer(n) and n >= 0 for n in sides):
         raise ShardingError(
             f"{subject}: local_window_size is {size!r}; give how many positions a query sees on its left and on "
@@ -138,8 +155,7 @@ def _window(is_causal: Any, size: Any, subject: str) -> Window:
 
 def _check_implementation(query: Array, key: Array, has_segments: bool, options: Options, subject: str) -> None:
     name = options.implementation
-    if name is not None and name not in IMPLEMENTATIONS:
+    if name is not None and not (isinstance(name, str) and name in IMPLEMENTATIONS):
         raise ShardingError(f"{subject}: implementation is {name!r}; give None, or one of {list(IMPLEMENTATIONS)}.")
-    types = [jax.ShapeDtypeStruct((math.prod(x.shape[:-3]), *x.shape[-3:]), x.dtype) for x in (query, key)]
-    if obstacle := fused.obstacle(types[0], types[1], has_segments, options):
+    if obstacle := kernels.obstacle(query, key, has_segments, options):
         raise ShardingError(f"{subject}: implementation={name!r} does not fit, since {obstacle}; leave it None.")

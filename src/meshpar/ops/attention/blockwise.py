@@ -63,7 +63,9 @@ class _Scores:
         seen = (row - self.left <= column) & (column <= row + self.right)
         seen &= (row < self.query_length) & (column < self.key_length)
         if self._segments is not None:
-            seen &= self._segments[0][i][:, None, None, :, None] == self._segments[1][j][:, None, None, None, :]
+            of_queries, of_keys = self._segments[0][i], self._segments[1][j]
+            for word in range(of_queries.shape[-1]):
+                seen &= of_queries[:, None, None, :, None, word] == of_keys[:, None, None, None, :, word]
         return jnp.where(seen, self.scale * self.multiply("bthgd,bshd->bhgts", self.queries[i], self.keys[j]), -np.inf)
 
 

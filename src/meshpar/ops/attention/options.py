@@ -7,7 +7,7 @@ from jax import Array
 
 IMPLEMENTATIONS = ("xla", "cudnn", "pallas")
 Segments = tuple[Array, Array] | None
-"""The documents of the queries, and those of the keys."""
+"""The documents of the queries, and those of the keys, in the words of `segments.py`."""
 
 
 class Window(NamedTuple):
@@ -35,3 +35,10 @@ class Options(NamedTuple):
     implementation: str | None
     precision: str | None
     """The `jax.default_matmul_precision` around the call, which is gone by the time that a kernel is traced."""
+
+    def for_lengths(self, queries: int, keys: int) -> "Options":
+        """Without the sides of the window that hide nothing. A causal mask stays, since every kernel takes one."""
+        left, right = self.window
+        left = None if left is None or left >= queries - 1 else left
+        right = None if right is None or right >= max(keys - 1, 1) else right
+        return self._replace(window=Window(left, right))

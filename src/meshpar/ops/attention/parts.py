@@ -13,15 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from meshpar.ops.attention import fused
+from meshpar.ops.attention import kernels
 from meshpar.ops.attention.options import Options, Window
-from meshpar.ops.attention.primitives import attention_backward_p, attention_p
+from meshpar.ops.attention.primitives import PASSES
+from meshpar.ops.attention.segments import with_padding_apart
 from meshpar.spmd.ordering import held_back
 
 Arrays = tuple[Array, ...]
-
-NO_DOCUMENT = 1_987_654_321
-"""The segment id of padding. It is arbitrary, since programs use the ends of a type's range for ids of their own."""
 
 
 class Unfit(Exception):
@@ -74,13 +72,13 @@ class Pass:
     def part(self, queries: Side, keys: Side, window: Window) -> Contribution:
         (query, *saved), options = queries.arrays, self.options._replace(window=window)
         segments = () if queries.segments is None else (queries.segments, keys.segments)
-        if obstacle := fused.obstacle(query, keys.arrays[0], bool(segments), options):
+        if obstacle := kernels.obstacle(query, keys.arrays[0], bool(segments), options):
             raise Unfit(obstacle)
         if self.is_forward:
-            output, log_sum = attention_p.bind(query, *keys.arrays, *segments, options=options)
+            output, log_sum = PASSES.forward.bind(query, *keys.arrays, *segments, options=options)
             return Contribution((output.astype(self._wide), log_sum.swapaxes(1, 2)), ())
         saved[1] = saved[1].swapaxes(1, 2)
-        gradients = attention_backward_p.bind(query, *keys.arrays, *saved, *segments, options=options)
+        gradients = PASSES.backward.bind(query, *keys.arrays, *saved, *segments, options=options)
         of_query, *of_keys = (x.astype(self._wide) for x in gradients)
         return Contribution((of_query,), tuple(of_keys))
 
@@ -111,9 +109,9 @@ class Pass:
             return run()
 
         def longer(side: Side) -> Side:
-            ids = jnp.zeros(side.arrays[0].shape[:2], np.int32) if side.segments is None else side.segments
-            spare = tuple(jnp.zeros_like(x[:, :1]) for x in side.arrays)
-            return joined(Side(side.arrays, ids), Side(spare, jnp.full_like(ids[:, :1], NO_DOCUMENT)))
+            arrays, words = joined(side, jax.tree.map(lambda x: jnp.zeros_like(x[:, :1]), side))
+            is_spare = lax.broadcasted_iota(np.int32, arrays[0].shape[:2], 1) == self.length
+            return Side(arrays, with_padding_apart(is_spare.astype(np.int32), words))
 
         self.queries, self.keys, self.length = longer(self.queries), longer(self.keys), self.length + 1
         return rows(run(), 0, self.length - 1)
