@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from meshpar import compat
 from meshpar.annotate.patterns import Leaf
 from meshpar.annotate.primitive import Annotation, Role
 from meshpar.annotate.trees import is_under
@@ -84,6 +85,7 @@ def collector_paused() -> Iterator[None]:
 
 
 @collector_paused()
+@compat.default_promotion()
 def plan(traced: Traced, config: Config) -> Planned:
     mesh, pipeline, rules = config.mesh, config.pipeline, Rules()
     batch = batch_leaves(traced.call, config.leaves, pipeline, traced.line, "mp.jit") if pipeline else []

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from meshpar import compat
 from meshpar.layout.grid import Grid
 from meshpar.layout.spec import is_expressible, partition_spec
 from meshpar.program import Buffer
@@ -37,7 +38,7 @@ def on_each_device(
     )
 
     def call(*args: Any) -> list[Any]:
-        with jax.sharding.use_abstract_mesh(grid.jax_mesh.abstract_mesh):
+        with jax.sharding.use_abstract_mesh(grid.jax_mesh.abstract_mesh), compat.default_promotion():
             return mapped(*args)
 
     return call

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from meshpar import compat
 from meshpar.graph.dce import prune
 from meshpar.graph.importer import import_jaxpr
 from meshpar.graph.ir import Block
@@ -27,7 +28,7 @@ def trace_on_device(fn: Callable[..., Any], shards: Sequence[Any], grid: Grid, x
     """The jaxpr of `fn`, which may use the grid's axes."""
     axes = [(name, 1) for name, span in grid.spans.items() if span.size == 1]
     axes += [(grid.names[axis], grid.sizes[axis]) for axis in grid.devices]
-    with x64_if(x64 or needs_x64(shards)):
+    with x64_if(x64 or needs_x64(shards)), compat.default_promotion():
         return jax.make_jaxpr(fn, axis_env=axes)(*shards)
 
 

@@ -107,10 +107,11 @@ def _trace(fn: Callable[..., Any], call: Call, types: list[jax.ShapeDtypeStruct]
             "one of their static attributes cannot be hashed; make it a tuple or a frozen dataclass."
         )
     _check_closure(compat.open_jaxpr(jaxpr)[1], line)
-    block = import_jaxpr(jaxpr, is_known)
-    _warn_of_dropped_annotations(block)
-    simplify(block)
-    join_shard_maps(block)
+    with compat.default_promotion():
+        block = import_jaxpr(jaxpr, is_known)
+        _warn_of_dropped_annotations(block)
+        simplify(block)
+        join_shard_maps(block)
     return Traced(str(getattr(getattr(fn, "func", fn), "__name__", "step")), call, line, block, shapes, *found[-1])
 
 
