@@ -41,6 +41,11 @@ def deleted():
         (lambda: mp.jit(update, compiler_options="fast"), "compiler_options is 'fast'; give a dict"),
         (lambda: mp.jit(update, compiler_options={1: 2}), "compiler_options is {1: 2}"),
         (lambda: mp.jit(update, compiler_options={"a": []}), r"compiler_options is {'a': \[\]}"),
+        (lambda: mp.Hardware("h100", domain=10**20), "domain=100,000,000,000,000,000,000, .* give their number"),
+        (lambda: mp.DistAttr(MESH, ["dp"]), "read from a plan"),
+        (lambda: mp.ProcessMesh(jax.random.key(0)), "give its ranks as lists"),
+        (lambda: mp.Spread("dp", regather=jax.random.key(0)), "give True, False or None"),
+        (lambda: mp.Pipeline(np.int32(2**16), virtual_stages=np.int32(2**16)), "is too large"),
         (lambda: step()(2**40, X), "passes w as 1099511627776, which does not fit int32"),
         (lambda: mp.Spread("dp", min_bytes=np.nan), "min_bytes is nan; give a number"),
         (lambda: mp.Spread("dp", regather=PAIR), "regather is array.*; give True"),
@@ -99,3 +104,34 @@ def test_other_spellings_of_the_options_are_taken(options):
 
 def test_a_plan_has_no_tensor_by_a_list():
     assert ["w"] not in plan().tensors
+
+
+@pytest.mark.parametrize("options", [{"xla_fast": True}, {"xla_embed_ir_in_executable": "very"}])
+def test_an_option_that_the_compiler_does_not_take_consumes_nothing(options):
+    donating = step(donate_argnames="w", compiler_options=options)
+    w, batch = donating.plan(X, X).place(X, X)
+    for attempt in (donating, donating, donating.lower):
+        with pytest.raises(mp.ShardingError, match=rf"arguments.py:\d+: .* not take '{min(options)}'.* or remove it"):
+            attempt(w, batch)
+    assert_close(w, X)
+
+
+def test_a_step_with_options_cannot_be_nested():
+    with pytest.raises(mp.ShardingError, match=r"test_bad_arguments.py:\d+ .* give them to the outermost jax.jit"):
+        jax.jit(step(compiler_options={"xla_embed_ir_in_executable": True}))(X, X)
+
+
+@pytest.mark.parametrize("number", [np.int64, np.uint8])
+def test_numpy_integers_are_integers(number):
+    def fn(w, power, batch):
+        return w + mp.per_microbatch(lambda w, x: (x @ w.T).mean() ** power, number(2), batch=number(1))(w, batch)
+
+    options = {
+        "specs": {number(0): mp.Spread("dp", min_bytes=number(8)), "batch": [number(0), None]},
+        "pipeline": mp.Pipeline(number(2), batch=np.array([2], number)),
+        "hardware": mp.Hardware("h100", domain=number(2)),
+        "static_argnums": number(1),
+        "donate_argnums": np.array([0], number),
+        "compiler_options": {"xla_backend_optimization_level": number(0)},
+    }
+    assert_close(mp.jit(fn, mp.ProcessMesh.grid(dp=number(2)), **options)(X, 1, X), fn(X, 1, X))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.backend import register_backend_cache
 
 from meshpar import compat
@@ -23,6 +24,7 @@ from meshpar.pipeline.config import Pipeline
 from meshpar.planned import Config, Planned, collector_paused, plan
 from meshpar.report.plan import Plan
 from meshpar.report.summary import Summary
+from meshpar.runtime.compiler_options import check_options, only_outermost
 from meshpar.runtime.executable import argument_shardings, jitted, own_options, step_function
 from meshpar.runtime.moving import jax_mesh_around, no_mesh_around, placed, usable_under
 from meshpar.runtime.processes import check_same_plan
@@ -109,6 +111,7 @@ class _Entry:
 
     @functools.cached_property
     def jitted(self) -> Any:
+        check_options(self._compiler_options, self.planned)
         return jitted(self.planned, {**own_options(self.planned), **(self._compiler_options or {})})
 
     @functools.cached_property
@@ -127,7 +130,7 @@ class _Entry:
     def run(self, call: Call) -> Any:
         # Inside a trace, JAX cannot take a `jax.Ref` into a `jit` that has shardings.
         step = (self.unplaced if call.references else self.nested) if compat.is_tracing() else self.jitted
-        with no_mesh_around() as around:
+        with no_mesh_around() as around, only_outermost(self._compiler_options, self.planned.line):
             result = step(*call.structure.unflatten(placed(call.leaves, self.shardings, call.donated)))
         result, traced, objects = usable_under(around, result), self.planned.traced, call.objects
         if call.references:
@@ -178,7 +181,7 @@ class Step:
         if not is_traced:  # One process alone may trace, as for jax.eval_shape.
             check_same_plan(entry.planned)
         if entry.is_plain and not is_traced and (self._mesh or default_mesh()) and jax_mesh_around() is None:
-            shortcut = Shortcut(call, entry.shardings, entry.nested is not entry.jitted)
+            shortcut = Shortcut(call, entry.shardings, bool(self._compiler_options or own_options(entry.planned)))
             self._cache.latest = (context, shortcut, entry.jitted)
         return entry.run(call)
 
@@ -245,14 +248,14 @@ def check_runnable(call: Call) -> None:
 
 
 def _checked_options(given: Any, line: Line) -> dict[str, Any] | None:
-    """XLA itself judges the names and the values."""
+    """XLA itself judges the names and the values, once the step has devices."""
     if given is None:
         return None
     with contextlib.suppress(TypeError, ValueError):
         options = dict(given)
         if all(isinstance(name, str) for name in options):
             hash(tuple(options.values()))
-            return options
+            return {name: value.item() if isinstance(value, np.generic) else value for name, value in options.items()}
     raise ShardingError(
         f"mp.jit at {line}: compiler_options is {reprlib.repr(given)}; give a dict from XLA's option names to "
         "booleans, numbers or strings, such as {'xla_cpu_enable_fast_math': True}."

@@ -18,6 +18,7 @@ from meshpar.annotate.trees import is_key
 from meshpar.errors import ShardingError, ShardingWarning
 from meshpar.layout.spec import Spec, axis_name, parse_spec
 from meshpar.mesh import ProcessMesh
+from meshpar.mesh.checks import is_integer
 from meshpar.source import Line
 
 
@@ -44,7 +45,7 @@ class Leaf:
 class Pattern:
     def __init__(self, text: Any, value: Any, line: Line) -> None:
         self.subject = f"specs[{text!r}] at {line}"
-        if isinstance(text, bool) or not isinstance(text, str | int):
+        if not (isinstance(text, str) or is_integer(text)):
             raise ShardingError(f"{self.subject}: a key is a path pattern, such as 'params/*/kernel'.")
         self.text, self.line = str(text), line
         self.value = value if value is None or isinstance(value, Spread) else parse_spec(value, self.subject)

@@ -1,8 +1,10 @@
 """`Spread`: storage split over axes that the computation does not use for this tensor."""
 
+import numbers
 from dataclasses import dataclass
 
 from meshpar.errors import ShardingError
+from meshpar.mesh.checks import is_flag
 from meshpar.source import caller
 
 
@@ -26,9 +28,9 @@ class Spread:
             raise ShardingError(
                 f"Spread{axes!r} at {caller()}: it takes one or more distinct axis names, as in Spread('dp')."
             )
-        if not isinstance(min_bytes, int | float) or not min_bytes >= 0:  # NaN fails every comparison
+        if not isinstance(min_bytes, numbers.Real) or not min_bytes >= 0:  # NaN fails every comparison
             raise ShardingError(f"Spread at {caller()}: min_bytes is {min_bytes!r}; give a number, 0 or more.")
-        if getattr(regather, "shape", ()) or regather not in (None, True, False):
+        if regather is not None and not is_flag(regather):
             raise ShardingError(f"Spread at {caller()}: regather is {regather!r}; give True, False or None.")
-        for name, value in (("axes", axes), ("min_bytes", min_bytes), ("regather", regather)):
-            object.__setattr__(self, name, value)
+        least = int(min_bytes) if isinstance(min_bytes, numbers.Integral) else float(min_bytes)
+        vars(self).update(axes=axes, min_bytes=least, regather=None if regather is None else bool(regather))

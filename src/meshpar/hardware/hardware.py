@@ -17,6 +17,7 @@ from meshpar.hardware.measure import measured_figures
 
 RESERVE = 0.05
 """This share of a device's memory is left to the runtime, to collectives' buffers and to fragmentation."""
+_LARGEST_DOMAIN = 2**31 - 1
 _UNITS = {"flops": "FLOP/s", "memory": "bytes", "domain": "ranks"}
 
 
@@ -117,5 +118,10 @@ def _checked_figure(name: str, field: str, given: Any, preset: float) -> float:
         raise refusal(
             f"Hardware({name!r}) cannot have {field}={reprlib.repr(given)}; give a {'whole' if is_count else 'finite'} "
             f"number of {_UNITS.get(field, 'bytes a second')}, at least 1, or leave it out for {_literal(preset)}."
+        )
+    if is_count and given > _LARGEST_DOMAIN:
+        raise refusal(
+            f"Hardware({name!r}) cannot have domain={given:,}, which is over {_LARGEST_DOMAIN:,} ranks; if all the "
+            "devices share the fast links, give their number."
         )
     return int(given) if is_count else float(given)

@@ -30,6 +30,14 @@ class DistAttr:
     _interleaved: bool = field(default=False, compare=False)
     """Whether a device holds several ranges of some dimension."""
 
+    def __post_init__(self) -> None:
+        is_ours = isinstance(self._axes, tuple) and all(isinstance(names, tuple) for names in self._axes)
+        if not (is_ours and isinstance(self.process_mesh, ProcessMesh)):
+            raise ShardingError(
+                f"DistAttr at {caller()}: it is read from a plan, as in plan.inputs, and not made by hand; to say how "
+                "a tensor lies, give a spec such as ['dp', None] to mp.shard_tensor or in specs."
+            )
+
     @property
     def shard_spec(self) -> list[str | tuple[str, ...] | None]:
         """The axes on each dimension. `"tp.0"` is the major part of an axis that was cut."""

@@ -18,6 +18,10 @@ def is_integer(value: object) -> TypeGuard[int]:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
+def is_flag(value: object) -> bool:
+    return isinstance(value, int | np.integer | np.bool) and value in (0, 1)
+
+
 def is_list(value: object) -> bool:
     return isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
@@ -28,6 +32,8 @@ def checked_ranks(mesh: Any) -> np.ndarray:
         ranks = np.array(mesh)
     except ValueError:
         raise refusal(f"the mesh {reprlib.repr(mesh)} is ragged; give every row the same length.") from None
+    except TypeError:  # A traced array or a key has no values for NumPy.
+        raise refusal(f"the mesh is {reprlib.repr(mesh)}; give its ranks as lists or as a NumPy array.") from None
     if ranks.ndim == 0:
         raise refusal(
             f"a mesh is made of nested lists of ranks, not {reprlib.repr(mesh)}; "

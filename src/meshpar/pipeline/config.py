@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from meshpar.errors import ShardingError
-from meshpar.mesh.checks import is_integer
+from meshpar.mesh.checks import is_integer, is_list
 from meshpar.pipeline.schedule.schedule import MOST_SLOTS, checked_name
 from meshpar.source import caller
 
@@ -46,7 +47,7 @@ class Pipeline:
         for name, count in counts.items():
             if not is_integer(count) or count < 1:
                 raise ShardingError(f"{subject}: {name} is {count!r}; give an integer of at least 1.")
-        if microbatches * virtual_stages > MOST_SLOTS or overlap > _MOST_OVERLAP:
+        if int(microbatches) * int(virtual_stages) > MOST_SLOTS or overlap > _MOST_OVERLAP:
             raise ShardingError(
                 f"{subject}: {counts} is too large; microbatches x virtual_stages may be at most {MOST_SLOTS:,}, and "
                 f"overlap, which copies the loop's code, at most {_MOST_OVERLAP}."
@@ -57,10 +58,10 @@ class Pipeline:
         vars(self).update(batch=checked_batch(batch, subject), schedule=checked_name(schedule), axis=axis)
 
 
-def checked_batch(batch: Batch, subject: str) -> tuple[int | str, ...]:
-    chosen = tuple(batch) if isinstance(batch, list | tuple) else (batch,)
+def checked_batch(batch: Any, subject: str) -> tuple[int | str, ...]:
+    chosen: tuple[Any, ...] = tuple(batch) if is_list(batch) and not isinstance(batch, str) else (batch,)
     if not chosen or not all(isinstance(one, str) or is_integer(one) for one in chosen):
         raise ShardingError(
             f"{subject}: batch is {batch!r}; give an argument's name, index or path, or a tuple of them."
         )
-    return chosen  # type: ignore[return-value]
+    return tuple(one if isinstance(one, str) else int(one) for one in chosen)

@@ -18,12 +18,12 @@ _IS_DELETED = operator.methodcaller("is_deleted")
 class Shortcut:
     """The arguments must all be positional trees of arrays. Those that lay elsewhere, such as a batch, are moved."""
 
-    def __init__(self, call: Call, shardings: Sequence[jax.NamedSharding], has_own_options: bool) -> None:
+    def __init__(self, call: Call, shardings: Sequence[jax.NamedSharding], has_options: bool) -> None:
         self._structure = call.structure
         self._placed = list(map(is_placed, call.leaves, shardings))
         self._forms = list(map(_FORM, itertools.compress(call.leaves, self._placed)))
         self._is_array = [not is_reference(leaf) for leaf in itertools.compress(call.leaves, self._placed)]
-        self._must_be_outermost = bool(call.references) or has_own_options
+        self._must_be_outermost = bool(call.references) or has_options
         self._moving = [i for i, placed in enumerate(self._placed) if not placed]
         self._targets = [shardings[i] for i in self._moving]
         self._looks = [_look(call.leaves[i]) for i in self._moving]

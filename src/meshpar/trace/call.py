@@ -51,6 +51,7 @@ class Signature:
         kinds, count = self._kinds.values(), len(self._positional)
         chosen: set[int | str] = set()
         for number in _listed(numbers):
+            number = int(number) if isinstance(number, np.integer) else number
             if not isinstance(number, int) or not (-count <= number < count or _Parameter.VAR_POSITIONAL in kinds):
                 raise ShardingError(
                     f"mp.jit at {line}: {option}_argnums has {number!r}, but the function's positional parameters "
