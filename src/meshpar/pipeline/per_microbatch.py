@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from meshpar.annotate.scopes import labelled
 from meshpar.annotate.trees import is_array, is_key, is_under, parameter_names, path_text
 from meshpar.errors import ShardingError
-from meshpar.mesh.checks import is_integer
+from meshpar.mesh.checks import is_flag, is_integer
 from meshpar.pipeline.config import Batch, checked_batch
+from meshpar.pipeline.slicing import BatchLeaf, Slicer
 from meshpar.source import Line, calling_line
 from meshpar.trace.objects import is_object
 
@@ -34,7 +34,8 @@ def per_microbatch(
 
     Batch norm and the like then see one slice, as they must in a pipeline; `n` is a multiple of its
     microbatch count. This is plain JAX, and means the same without meshpar. With `has_aux`, the aux of
-    the slices is stacked. A key in `batch` is folded with the slice's index.
+    the slices is stacked. A key in `batch` is folded with the slice's index. An array there that does not seem
+    to be by example is refused.
     """
     line = calling_line()
     subject = f"per_microbatch at {line}"
@@ -47,7 +48,7 @@ def per_microbatch(
         raise ShardingError(f"{subject}: n is {n!r}; give an integer of at least 1.")
     if not isinstance(reduce, str) or reduce not in ("mean", "sum"):
         raise ShardingError(f"{subject}: reduce is {reduce!r}; give 'mean' or 'sum'.")
-    if getattr(has_aux, "shape", ()):
+    if has_aux is not None and not is_flag(has_aux):
         raise ShardingError(f"{subject}: has_aux is {has_aux!r}; give True or False.")
 
     @functools.wraps(loss_fn, updated=())
@@ -59,12 +60,12 @@ def per_microbatch(
         _refuse_sparse([given[key] for key in keys], subject)
         pairs, structure = jax.tree.flatten_with_path([given[key] for key in keys])
         prefixes = [f"{keys.index(key)}{rest}" for key, rest in places]
-        stacks = {
-            i: _stacked(leaf, n, path, subject)
+        in_batch = {
+            i: BatchLeaf(leaf, path_text(path[1:]) or f"argument {keys[path[0].idx]!r}", max(groups, key=len))
             for i, (path, leaf) in enumerate(pairs)
-            if _varies(leaf) and any(is_under(path_text(path), prefix) for prefix in prefixes)
+            if _varies(leaf) and (groups := [prefix for prefix in prefixes if is_under(path_text(path), prefix)])
         }
-        if not stacks:
+        if not in_batch:
             raise ShardingError(f"{subject}: argument {chosen[0]!r} has no array to cut; name the batch with `batch=`.")
 
         def one(parts: dict[int, Any]) -> Any:
@@ -81,6 +82,7 @@ def per_microbatch(
                 )
             return result
 
+        stacks = Slicer(one, in_batch, int(n), subject).stacks()
         try:
             with labelled("per_microbatch", Slices(int(n), line)):
                 results = _mapped(one, stacks)
@@ -129,18 +131,6 @@ def _find(
 
 def _varies(leaf: Any) -> bool:
     return is_array(leaf) and (bool(leaf.shape) or is_key(leaf.dtype))
-
-
-def _stacked(leaf: Any, n: int, path: Any, subject: str) -> Any:
-    if not leaf.shape or (leaf.shape == (2,) and leaf.dtype == jnp.uint32):  # It is a typed key, or a raw one.
-        return jax.vmap(jax.random.fold_in, (None, 0))(leaf, jnp.arange(n))
-    if leaf.shape[0] % n:
-        raise ShardingError(
-            f"{subject}: {path_text(path[1:]) or 'the batch'} has {len(leaf)} rows, which {n} slices do not divide; "
-            f"pad it to {-(-leaf.shape[0] // n) * n}, or change n. If it is not by example, leave it out: "
-            "`batch=` takes paths, such as 'batch/tokens'."
-        )
-    return jnp.reshape(leaf, (n, leaf.shape[0] // n, *leaf.shape[1:]))
 
 
 def _refuse_sparse(batch: Any, subject: str) -> None:
