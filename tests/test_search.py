@@ -48,7 +48,8 @@ def sizes(candidate):
 
 
 def assert_pastes(candidate, fn, *args):
-    pasted = eval(candidate.code, {"mp": mp, "jax": jax, getattr(fn, "__name__", "fn"): fn, "fn": fn}).plan(*args)
+    name = candidate.code.split()[1].rstrip(",")
+    pasted = eval(candidate.code, {"mp": mp, "jax": jax, name: fn}).plan(*args)
     assert (pasted.step_time, pasted.peak_memory) == (candidate.plan.step_time, candidate.plan.peak_memory)
     assert len(candidate.specs) <= 12
 
@@ -88,6 +89,34 @@ def test_the_code_does_not_name_the_function_inside_a_transformed_one():
     assert mp.search(jax.grad(mlp_loss), *args, devices=1, hardware=H100)[0].code.startswith("mp.jit(\n    fn,")
 
 
+def name_in_code(step):
+    return mp.search(step, shaped(4), devices=1, hardware=H100)[0].code.split()[1].rstrip(",")
+
+
+def test_the_code_names_the_function_that_was_searched():
+    def make(rate):
+        def step(batch):
+            return rate * batch
+
+        return step
+
+    class Model:
+        def step(self, batch):
+            return batch
+
+    step, warm_up, halve = make(1.0), make(0.1), lambda batch: batch / 2
+    assert name_in_code(step) == "step"
+    assert (name_in_code(warm_up), name_in_code(halve)) == ("warm_up", "halve")
+    assert name_in_code(make(2.0)) == name_in_code(Model().step) == name_in_code(functools.partial(step)) == "fn"
+
+
+def test_the_code_takes_a_free_name_if_fn_is_another_function():
+    fn = jnp.sin
+    assert mp.search(lambda batch: fn(batch), shaped(4), devices=1, hardware=H100)[0].code.startswith(
+        "mp.jit(\n    fn_2,"
+    )
+
+
 def test_weights_in_the_place_of_the_batch_get_a_warning():
     params, _, batch = mlp(8, 4, 4, 1)
     with pytest.warns(mp.ShardingWarning, match=r"test_search\.py:\d+ takes batch=-1 for the examples"):
@@ -108,7 +137,16 @@ def test_it_finds_the_same_each_time():
 def test_a_long_search_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(sys.modules["meshpar.search.api"], "_QUIET_SECONDS", 0)
     mp.search(mlp_loss, *mlp(8, 4, 4, 1)[::2], devices=2, hardware=SLOW)
-    assert "planning layout 1" in capsys.readouterr().err
+    log = capsys.readouterr().err
+    assert "planning layout 1" in log and "\r" not in log and log.endswith("\n")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    mp.search(mlp_loss, *mlp(8, 4, 4, 1)[::2], devices=2, hardware=SLOW)
+    assert re.fullmatch(r"(\rmp.search: planning layout .*)+\r +\r", capsys.readouterr().err)
+
+
+def test_a_batch_with_no_rows_is_named():
+    with pytest.raises(mp.ShardingError, match=r"test_search.py:\d+ finds no examples .* batch has no rows; give it"):
+        mp.search(mlp_loss, *mlp(0, 4, 4, 1)[::2], devices=4, hardware=H100)
 
 
 def test_a_large_batch_is_split_and_large_weights_stay_in_place():

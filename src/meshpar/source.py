@@ -55,17 +55,28 @@ def first_user_line(lines: Iterable[Line]) -> Line | None:
     return next((line for line in lines if is_user_file(line.file)), None)
 
 
+def _is_users(frame: FrameType) -> bool:
+    """The methods that `dataclass` writes for meshpar have no file, so they go by their module's."""
+    file = frame.f_code.co_filename
+    return is_user_file((frame.f_globals.get("__file__") or file) if file == "<string>" else file)
+
+
 def _calling_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame and not is_user_file(frame.f_code.co_filename):
+    while frame and not _is_users(frame):
         frame = frame.f_back
     return frame
 
 
-def callers_name_for(thing: object) -> str | None:
-    """A variable of the user's calling code that holds `thing`."""
-    variables = {**frame.f_globals, **frame.f_locals} if (frame := _calling_frame()) else {}
-    return next((name for name, value in variables.items() if value is thing and not name.startswith("_")), None)
+def calling_scopes() -> list[dict[str, object]]:
+    """The variables of the user's calling code, and then those of the user's code that called it."""
+    frames, frame = list[FrameType](), _calling_frame()
+    while frame:
+        file = frame.f_code.co_filename
+        if not frames or (is_user_file(file) and not any(folder in file.split(os.sep) for folder in _INSTALL_FOLDERS)):
+            frames.append(frame)
+        frame = frame.f_back
+    return [{**frame.f_globals, **frame.f_locals} for frame in frames]
 
 
 def calling_line() -> Line:

@@ -19,6 +19,7 @@ from meshpar.mesh.devices import DeviceMap
 from meshpar.mesh.group import Group
 from meshpar.pictures.markup import fragment
 from meshpar.pictures.ranks import mesh_picture
+from meshpar.pictures.terminal import encodable
 
 _MOST_RANKS_SHOWN = 16
 
@@ -195,6 +196,9 @@ class ProcessMesh:
         return fragment(mesh_picture(self._ranks, self._names))
 
     def __repr__(self) -> str:
+        return encodable(self._text())
+
+    def _text(self) -> str:
         sizes = ", ".join(f"{name}={size}" for name, size in zip(self._names, self.shape))
         given, ids = self._devices.given, self.process_ids
         devices = f", devices=<{len(given)} {given[0].platform}>" if given else ""

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from meshpar.pictures.markup import printable
 from meshpar.pictures.ranks import counted
+from meshpar.pictures.terminal import one_line
 from meshpar.pipeline.schedule import actions, schedule
 from meshpar.report import listing, tree
 from meshpar.report.advice import Advice
@@ -41,12 +41,19 @@ def lines(summary: Summary, chosen: list[Selected], advice: list[Advice], consol
     found += _table(header, rows, _MOST_COLLECTIVES)
     found += _table(["tensor", "shape", "layout", ""], _tensors(summary), _MOST_LINES - len(found) - 3)
     for line in found:
-        line.truncate(width, overflow="ellipsis")
+        _cut_to(width, line)
     return found
 
 
 def _text(text: str, style: str = "") -> Text:
-    return Text(printable(text), style, overflow="ellipsis")
+    return Text(one_line(text), style)
+
+
+def _cut_to(width: int, text: Text) -> None:
+    """rich's own ellipsis is not ASCII."""
+    if text.cell_len > width:
+        text.truncate(max(width - 3, 0), overflow="crop")
+        text.append("..."[:width])
 
 
 def _wrapped(text: Text, console: Console, width: int, indent: str) -> list[Text]:
@@ -87,7 +94,7 @@ def _verdict(summary: Summary) -> Iterator[Text]:
     if sizes := padded_sizes(summary):
         rows.append(("pads", sizes, f"rows{f', which wastes {padding_waste(summary)}' * bool(summary.flops)}"))
     for verb, figure, rest in rows:
-        yield Text.assemble(f"  {verb} ", (figure, "bold"), printable(f" {rest}"))
+        yield Text.assemble(f"  {verb} ", (figure, "bold"), one_line(f" {rest}"))
     if pipelined := summary.planned.pipelined:
         bubble = actions.bubble(pipelined.schedule.ticks)
         proviso = " if all its work were even" * bool(summary.hardware and bubble)
@@ -127,6 +134,7 @@ def _table(header: list[str], rows: Sequence[list[str]], most: int) -> list[Text
     for title, column in zip(header, zip(*cells)):
         width = min(max(cell.cell_len for cell in column), _WIDEST_CELL)
         for cell in column:
+            _cut_to(width, cell)
             cell.align("right" if title in ("time", "sent", "count") else "left", width)
     found = [Text("  ").join(row) for row in cells]
     for line in found:

@@ -6,7 +6,7 @@ from meshpar.annotate.primitive import Annotation
 from meshpar.cost.traffic import grouped
 from meshpar.graph.ir import Value
 from meshpar.layout.layout import Partial, Split
-from meshpar.pictures.markup import printable
+from meshpar.pictures.terminal import one_line
 from meshpar.planner.constraints import constraint_of
 from meshpar.planner.strategy_graph import Kind, Node
 from meshpar.program import Buffer, Reshard
@@ -37,7 +37,7 @@ def why(summary: Summary, chosen: list[Selected], key: str) -> Explanation:
         f"  {line}" for line in (*story.padding(), *story.axes(), *story.moves(), *story.meetings(), *story.reshards())
     ]
     lines += [f"  {one.text}" for one in chosen if story.reaches(one.nodes)]
-    return Explanation("\n".join(map(printable, lines)))
+    return Explanation("\n".join(map(one_line, lines)))
 
 
 def _at(annotation: Annotation) -> str:

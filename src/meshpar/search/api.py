@@ -85,11 +85,15 @@ def _candidate(fn: Callable[..., Any], tried: Tried, jit_options: Mapping[str, A
 
 @contextmanager
 def _progress() -> Iterator[Callable[[int, Parallelism], None]]:
-    """One line on standard error, written over and then wiped, once the search has taken a while."""
+    """Lines on standard error, once the search has taken a while. A terminal gets one, written over and then wiped."""
     start, width = time.monotonic(), 0
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
 
     def show(text: str) -> None:
         nonlocal width
+        if not is_terminal:
+            print(text, file=sys.stderr, flush=True)
+            return
         width = max(width, len(text))
         print(f"\r{text:{width}}", end="\r" * (not text), file=sys.stderr, flush=True)
 

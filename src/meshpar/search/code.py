@@ -1,5 +1,6 @@
 """A candidate as the Python that makes it."""
 
+import itertools
 import json
 import keyword
 from collections.abc import Callable, Mapping
@@ -11,8 +12,9 @@ from meshpar.annotate.spread import Spread
 from meshpar.hardware.hardware import Hardware
 from meshpar.layout.spec import ANY, is_spec, parse_spec
 from meshpar.mesh import ProcessMesh
+from meshpar.pictures.terminal import encodable
 from meshpar.pipeline.config import Pipeline
-from meshpar.source import callers_name_for
+from meshpar.source import calling_scopes
 
 
 def jit_call(fn: Callable[..., Any], mesh: ProcessMesh, options: Mapping[str, Any]) -> str:
@@ -22,19 +24,26 @@ def jit_call(fn: Callable[..., Any], mesh: ProcessMesh, options: Mapping[str, An
         if option == "specs" and value:
             rows = "".join(f"        {_literal(key)}: {_literal(spec)},\n" for key, spec in value.items())
             lines.append(f"specs={{\n{rows}    }}")
-        elif value is not None and value not in ((), {}):
+        elif value is not None and not (isinstance(value, tuple | dict) and not value):
             lines.append(f"{option}={_literal(value)}")
     return "mp.jit(\n" + "".join(f"    {line},\n" for line in lines) + ")"
 
 
 def _is_name(name: str) -> bool:
-    return name.isidentifier() and not keyword.iskeyword(name)
+    return name.isidentifier() and not keyword.iskeyword(name) and encodable(name) == name
 
 
 def _function(fn: Callable[..., Any]) -> str:
-    """A transformed function, such as `jax.grad(loss)`, has the name of the one inside it."""
-    name = getattr(fn, "__name__", "")
-    return name if _is_name(name) and not hasattr(fn, "__wrapped__") else callers_name_for(fn) or "fn"
+    """A variable that holds `fn`, or else a free name. It means nothing else wherever the code is likely pasted.
+
+    A function's own name proves nothing: all that a factory makes share one, as do `loss` and `jax.grad(loss)`.
+    """
+    scopes = calling_scopes()
+    held = [name for scope in scopes for name, value in scope.items() if value is fn and not name.startswith("_")]
+    held.sort(key=lambda name: name != getattr(fn, "__name__", None))
+    names = itertools.chain(held, ["fn"], (f"fn_{i}" for i in itertools.count(2)))
+    usable = (name for name in names if _is_name(name) and name not in ("mp", "jax", "mesh"))
+    return next(name for name in usable if all(scope.get(name, fn) is fn for scope in scopes))
 
 
 def _mesh(mesh: ProcessMesh) -> str:
@@ -53,6 +62,8 @@ def _call(name: str, args: tuple[Any, ...], keywords: Mapping[str, Any], default
 
 
 def _literal(value: Any) -> str:
+    if isinstance(value, np.ndarray | np.generic):
+        return _literal(value.tolist())
     if isinstance(value, Spread):
         return _call(
             "mp.Spread", value.axes, {"min_bytes": value.min_bytes, "regather": value.regather}, vars(Spread("_"))
@@ -73,9 +84,7 @@ def _literal(value: Any) -> str:
     if isinstance(value, tuple):
         return f"({', '.join(map(_literal, value))}{',' * (len(value) == 1)})"
     if isinstance(value, str):
-        return json.dumps(value, ensure_ascii=False)
+        return encodable(json.dumps(value, ensure_ascii=False))
     if isinstance(value, int) and value >= 10_000:
         return f"{value:_}"
-    return (
-        "..." if value is ... else "mp.ANY" if value is ANY else repr(value.item() if hasattr(value, "item") else value)
-    )
+    return "..." if value is ... else "mp.ANY" if value is ANY else repr(value)

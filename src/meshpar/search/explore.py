@@ -80,9 +80,11 @@ class Exploration:
 
     def no_plan(self) -> ShardingError:
         """Why nothing at all could be planned."""
+        axes = list(self._survey.uses)
+        wanted = f"has the axes {axes} for what the annotations use them for" if axes else "the step can be split over"
         return next(iter(self.refusals), None) or ShardingError(
-            f"mp.search at {self._survey.request.line} found no mesh that has the axes {list(self._survey.uses)} for "
-            "what the annotations use them for; give mesh=, or another number of devices."
+            f"mp.search at {self._survey.request.line} found no mesh that {wanted}; give mesh=, or another number of "
+            "devices."
         )
 
     def _next(self) -> int | None:

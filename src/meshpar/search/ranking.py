@@ -13,14 +13,16 @@ from rich.text import Text
 
 from meshpar.cost.replay import BUBBLE, COMMUNICATION, COMPUTE
 from meshpar.mesh import ProcessMesh
-from meshpar.pictures.markup import fragment, printable, tag
+from meshpar.pictures.markup import fragment, tag
 from meshpar.pictures.scatter import Dot, scatter_picture
+from meshpar.pictures.terminal import one_line
 from meshpar.pipeline.config import Pipeline
 from meshpar.report.plan import Plan
 from meshpar.report.summary import Summary
 from meshpar.report.units import in_bytes, in_seconds
 
 _WIDTH, _SLIGHT_SHARE = 110, 0.2
+_RULED_HEAD = box.Box("\n".join(["    ", "    ", " -- ", *["    "] * 5]), ascii=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,15 +66,15 @@ class Ranking(Sequence[Candidate]):
             yield [str(i), one._kind, _layout(one), *figures]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        table = Table(box=_RULED_HEAD, show_edge=False, pad_edge=False)
         for i, name in enumerate(_HEADER):
             table.add_column(name, justify="right" if i in _NUMBERS else "left", no_wrap=i in _NUMBERS, overflow="fold")
         for row in self._rows():
-            table.add_row(*(Text(printable(cell)) for cell in row))
-        yield Text(printable(self._title), "bold")
+            table.add_row(*(Text(one_line(cell)) for cell in row))
+        yield Text(one_line(self._title), "bold")
         yield table
-        yield from (Text(printable(f"{i}: {why_it_lost(one, self[0])}")) for i, one in enumerate(self) if i)
-        yield from (Text(printable(note), "dim") for note in self._notes)
+        yield from (Text(one_line(f"{i}: {why_it_lost(one, self[0])}")) for i, one in enumerate(self) if i)
+        yield from (Text(one_line(note), "dim") for note in self._notes)
 
     def __repr__(self) -> str:
         console = Console(file=(text := io.StringIO()), width=_WIDTH, force_jupyter=False, color_system=None)

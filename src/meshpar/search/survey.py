@@ -54,10 +54,16 @@ class Survey:
             outputs = spec_per_leaf(request.out_specs, self.traced.shapes[0], f"out_specs at {request.line}")
             around = self._single([*around.dim_names, *(name for spec in outputs if spec for name in _axes(spec))])
         batch = batch_leaves(call, self.leaves, pipeline, request.line, "mp.search")
-        if not batch_params(self.traced.block, batch):
+        if not (examples := batch_params(self.traced.block, batch)):
             raise ShardingError(
                 f"mp.search at {request.line} finds no examples in batch={pipeline.batch[0]!r}, which holds only "
                 f"scalars and keys; name their argument, one of {[slot.labels[0] for slot in call.traced_slots]}."
+            )
+        if not any(param.shape[0] for param in examples):
+            path = self.leaves[self.traced.block.params.index(examples[0])].path
+            raise ShardingError(
+                f"mp.search at {request.line} finds no examples to share out, since {path} has no rows; give it the "
+                "shape that it will have in training, or name another argument with batch=."
             )
         self._around, self._silenced = around, dict[int, tuple[Annotation, Annotation]]()
         probe = plan(self.traced, self._unsplit(None))
