@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import jax
 import pytest
-from random_attention import LONG, SHORT, Case, check_lowering, check_values, draw, lowered, with_gradients
+from random_attention import LONG, SHORT, Case, check_lowering, check_values, draw, exact, lowered, with_gradients
 
 import meshpar as mp
-from helpers import shaped, text_for
+from helpers import assert_close, normal, plain, shaped, text_for
 
 pytestmark = pytest.mark.usefixtures("h100")
 
@@ -54,6 +54,14 @@ def test_xla_splits_cudnn_by_batch_and_heads_and_sends_nothing():
     args = [jax.ShapeDtypeStruct(shape, "bfloat16", sharding=split) for shape in Case(7, 5).shapes]
     text = jax.jit(with_gradients(mp.attention, implementation="cudnn")).lower(*args).compile().as_text()
     assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", text)
+
+
+def test_cudnn_under_explicit_axes():
+    args = [normal(*shape, seed=i).astype(jax.numpy.bfloat16) for i, shape in enumerate(Case(7, 5).shapes)]
+    with jax.set_mesh(jax.make_mesh((2, 2), ("dp", "tp"))):
+        split = jax.device_put(args, jax.P("dp", None, "tp"))
+        got = jax.jit(with_gradients(mp.attention, implementation="cudnn"))(*split)
+    assert_close(got, plain(with_gradients(exact), *args), 2e-2)
 
 
 CASES = {

@@ -12,6 +12,8 @@ import jax
 from jax import Array
 from jax.experimental.custom_partitioning import custom_partitioning
 
+from meshpar import compat
+
 
 def by_batch_and_heads(run: Callable[..., Any], is_forward: bool) -> Callable[..., Any]:
     """`run` is a pass of a kernel that takes no segments."""
@@ -22,8 +24,13 @@ def by_batch_and_heads(run: Callable[..., Any], is_forward: bool) -> Callable[..
         def on_shards(*arrays: Array) -> tuple[Array, ...]:
             return tuple(run(*arrays, None, options))
 
+        def when_compiled(*arrays: Array) -> tuple[Array, ...]:
+            """XLA calls back under the user's settings, and their mesh is not a shard's."""
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), compat.default_promotion():
+                return on_shards(*arrays)
+
         def partition(mesh: Any, given: Sequence[Any], results: Sequence[Any]) -> Any:
-            return mesh, on_shards, _shardings(mesh, given, results), _shardings(mesh, given, given)
+            return mesh, when_compiled, _shardings(mesh, given, results), _shardings(mesh, given, given)
 
         call: Any = custom_partitioning(on_shards)
         call.def_partition(partition, infer_sharding_from_operands=_shardings, **_rule(arrays, is_forward))
