@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from meshpar import compat
 from meshpar.annotate.patterns import Leaf
 from meshpar.annotate.primitive import Annotation, Role
 from meshpar.annotate.trees import is_under
@@ -88,6 +89,7 @@ def collector_paused() -> Iterator[None]:
 
 
 @collector_paused()
+@compat.default_promotion()
 def plan(traced: Traced, config: Config) -> Planned:
     """A user's rule is tried only in the way that a plan would use it. If it fails there, planning starts again."""
     disproved: dict[Hashable, str] = {}
