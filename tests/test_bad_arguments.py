@@ -53,6 +53,8 @@ def deleted():
         (lambda: mp.per_microbatch(update, 2, reduce=PAIR), "reduce is array.*; give 'mean'"),
         (lambda: mp.per_microbatch(update, 2, has_aux=PAIR), "has_aux is array.*; give True"),
         (lambda: mp.stage(update), "got <function update.*; stages are numbered"),
+        (lambda: mp.stage(0)(3), "applied to 3, which is not a function; decorate one"),
+        (lambda: mp.stage(10**20), "got 100000000000000000000; stages are numbered"),
         (lambda: mp.segment(SCALAR, 1), "must be a list of layers, not array"),
         (lambda: plan().create({"w": X}), "got a dict in place of a function; .* plan.place"),
         (lambda: plan().create(lambda w: (w,), deleted()), "init_args/0 was donated"),

@@ -223,9 +223,10 @@ def test_a_pipeline_says_why_the_tokens_are_sorted():
         step.plan(*arguments())
 
 
-def test_no_rank_is_promoted():
-    with jax.numpy_rank_promotion("raise"):
-        assert not check(trained(mixture(grouped("by number"))), arguments(3, 7))
+@pytest.mark.parametrize("name", ["a bias, by repeat", "a kernel in blocks", "a maximum over rows"])
+def test_nothing_is_promoted(name):
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        check(trained(mixture(CASES[name][0])), arguments(3, 7))
 
 
 def test_64_bits_around_the_call():

@@ -219,6 +219,7 @@ X, CHOICES = normal(8, 4), np.zeros((8, 2), np.int32)
         (lambda x: mp.experts(feed_forward, WEIGHTS, 1.0, CHOICES), "tokens is a float"),
         (lambda x: mp.experts(feed_forward, WEIGHTS, x, CHOICES[:, 0]), r"int32\[8\], and tokens .* shape \[8, k\]"),
         (lambda x: mp.experts(feed_forward, WEIGHTS, x, x), "as integers"),
+        (lambda x: mp.experts(feed_forward, shaped(8, 4), x, CHOICES), "it is a ShapeDtypeStruct"),
         (lambda x: mp.experts(feed_forward, {}, x, CHOICES), "holds no array"),
         (lambda x: mp.experts(feed_forward, [X, X.T], x, CHOICES), r"0 is float32\[8, 4\] and 1 is float32\[4, 8\]"),
         (lambda x: mp.experts(lambda w, rows, _: rows.sum(0), X, x, CHOICES), "a row for each"),

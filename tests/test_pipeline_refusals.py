@@ -171,7 +171,7 @@ def test_a_batch_of_scalars_and_keys():
         (lambda: mp.Pipeline(2, schedule="1f1bb"), "did you mean '1f1b'"),
         (lambda: mp.Pipeline(2, batch=None), "batch is None"),
         (lambda: mp.jit(batch_norm, grid(pp=2), pipeline=4), r"give an mp\.Pipeline"),
-        (lambda: mp.stage(-1).__enter__(), "numbered with Python integers from 0"),
+        (lambda: mp.stage(-1).__enter__(), "numbered with integers from 0"),
         (lambda: mp.per_microbatch(batch_norm, 2, reduce="max"), "'mean' or 'sum'"),
         (lambda: mp.per_microbatch(batch_norm, 3)(PARAMS, BATCH), "16 rows, which 3 slices do not divide"),
     ],

@@ -207,6 +207,6 @@ def test_an_effect_happens_once_on_whole_values(kernel):
     assert seen == [X.shape] * 2 and ("must happen once" in warning) == (kernel is fused_softmax)
 
 
-def test_no_rank_is_promoted():
-    with jax.numpy_rank_promotion("raise"):
+def test_nothing_is_promoted():
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         assert not check(trained(mp.shard_op(lambda x, w: fused_softmax(x @ w), rule=BY_ROWS)), normal(5, 4), W)

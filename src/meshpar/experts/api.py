@@ -58,14 +58,18 @@ def experts(fn: Callable[..., Any], params: Any, tokens: Any, choices: Any) -> A
     return bind(tokens, choices, *leaves, call=call)
 
 
+def _holds_values(x: Any) -> bool:
+    return is_array(x) and not isinstance(x, jax.ShapeDtypeStruct)
+
+
 def _described(x: Any) -> str:
-    return f"{x.dtype}{list(x.shape)}" if is_array(x) else f"a {type(x).__name__}"
+    return f"{x.dtype}{list(x.shape)}" if _holds_values(x) else f"a {type(x).__name__}"
 
 
 def _checked_tokens(tokens: Any, choices: Any, subject: str) -> tuple[Array, Array]:
-    if not is_array(tokens) or not tokens.shape:
+    if not _holds_values(tokens) or not tokens.shape:
         raise ShardingError(f"{subject}: tokens is {_described(tokens)}; give an array as [..., features].")
-    fits = is_array(choices) and choices.shape and choices.shape[:-1] == tokens.shape[:-1]
+    fits = _holds_values(choices) and choices.shape and choices.shape[:-1] == tokens.shape[:-1]
     if not fits or not jnp.issubdtype(choices.dtype, jnp.integer):
         raise ShardingError(
             f"{subject}: choices is {_described(choices)}, and tokens {_described(tokens)}; give each token's experts "
@@ -80,7 +84,7 @@ def _checked_params(params: Any, subject: str) -> list[Any]:
         raise ShardingError(f"{subject}: params holds no array; give the experts' weights, each led by the experts.")
     names = [f"{path_text(path) or 'it'} is {_described(leaf)}" for path, leaf in pairs]
     for name, (_, leaf) in zip(names, pairs):
-        if not is_array(leaf) or not leaf.shape or not leaf.shape[0] or leaf.shape[0] != pairs[0][1].shape[0]:
+        if not _holds_values(leaf) or not leaf.shape or not leaf.shape[0] or leaf.shape[0] != pairs[0][1].shape[0]:
             raise ShardingError(
                 f"{subject}: in params, {' and '.join(dict.fromkeys([names[0], name]))}; give only arrays whose first "
                 "dimension is the experts."

@@ -58,7 +58,8 @@ class Experts:
             types, fn = list(self.source.jaxpr.in_avals), self.run
             if moving is not None:
                 types, fn = types + list(self.source.jaxpr.out_avals), functools.partial(self._pull_back, moving)
-            self._bodies[derivative] = ExpertBody(self.source, derivative, fn, types)
+            with compat.default_promotion():
+                self._bodies[derivative] = ExpertBody(self.source, derivative, fn, types)
         return self._bodies[derivative]
 
     def unsplit(self, reason: str) -> AbstractContextManager[Any]:

@@ -24,7 +24,7 @@ def filled(order: Array, numbers: Array, count: int) -> tuple[Array, Array]:
     gaps, last = len(numbers) - sizes.sum(0, np.int32), jnp.where(numbers < count, numbers, 0).max()
     places = jnp.minimum(jnp.arange(len(numbers), dtype=np.int32), jnp.maximum(len(numbers) - gaps - 1, 0))
     picks = order.at[places].get(mode="clip", wrap_negative_indices=False)
-    return picks, sizes + gaps * (jnp.arange(count, dtype=np.int32) == last)
+    return picks, jnp.where(jnp.arange(count, dtype=np.int32) == last, sizes + gaps, sizes)
 
 
 def on_one_device(fn: Callable[..., Array], tokens: Array, choices: Array, *params: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from meshpar import compat
 from meshpar.graph.copying import Renaming, rewrite
 from meshpar.graph.dce import prune
 from meshpar.graph.importer import import_jaxpr
@@ -26,6 +27,7 @@ def is_kept_whole(primitive: Any) -> bool:
     return primitive.name not in _WRAPPERS and is_known(primitive)
 
 
+@compat.default_promotion()
 def read(jaxpr: Any, inside: Site | None = None) -> Block:
     """`inside` is as for `import_jaxpr`."""
     block = import_jaxpr(jaxpr, is_kept_whole, inside)

@@ -35,8 +35,8 @@ class Source:
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
-        """Puts back JAX's settings at the call."""
-        with self._settings(), tracing_step(self._mesh):
+        """Puts back JAX's settings at the call. Strict promotion has had its say in the first trace."""
+        with self._settings(), tracing_step(self._mesh), compat.default_promotion():
             yield
 
     def __call__(self, *operands: Any) -> list[Any]:

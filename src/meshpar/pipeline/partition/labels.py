@@ -1,7 +1,7 @@
 """`stage`, and reading which stage the user gave an op."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import reprlib
+from contextlib import AbstractContextManager, ContextDecorator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from meshpar.graph.ir import ANNOTATION, Op
 from meshpar.layout.grid import Grid
 from meshpar.mesh import ProcessMesh
 from meshpar.mesh.checks import is_integer
+from meshpar.pipeline.schedule.schedule import MOST_SLOTS
 from meshpar.source import caller
 
 
@@ -27,15 +28,37 @@ def stage(i: int) -> Any:
 
     It is ignored without a pipeline axis.
     """
-    if not is_integer(i) or i < 0:
-        raise ShardingError(f"mp.stage at {caller()} got {i!r}; stages are numbered with Python integers from 0.")
-    return _in_stage(int(i))
+    if not is_integer(i) or not 0 <= i < MOST_SLOTS:
+        raise ShardingError(
+            f"mp.stage at {caller()} got {i!r}; stages are numbered with integers from 0, and below {MOST_SLOTS:,}."
+        )
+    return _InStage(int(i))
 
 
-@contextmanager
-def _in_stage(number: int) -> Iterator[None]:
-    with labelled(f"stage_{number}", StageScope(number)):
-        yield
+class _InStage(ContextDecorator):
+    """It may be kept and entered again."""
+
+    def __init__(self, number: int) -> None:
+        self._number, self._open = number, list[AbstractContextManager[Any]]()
+
+    def __enter__(self) -> None:
+        self._open.append(labelled(f"stage_{self._number}", StageScope(self._number)))
+        self._open[-1].__enter__()
+
+    def __exit__(self, *raised: Any) -> None:
+        self._open.pop().__exit__(*raised)
+
+    def _recreate_cm(self) -> "_InStage":
+        """Each call of a decorated function gets its own, since threads may trace it at once."""
+        return _InStage(self._number)
+
+    def __call__(self, fn: Any) -> Any:
+        if not callable(fn):
+            raise ShardingError(
+                f"mp.stage({self._number}) at {caller()} was applied to {reprlib.repr(fn)}, which is not a function; "
+                f"decorate one, or compute the value under `with mp.stage({self._number}):`."
+            )
+        return super().__call__(fn)
 
 
 class Labels:
