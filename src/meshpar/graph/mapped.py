@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from meshpar.graph.callbacks import is_callback
 from meshpar.graph.evaluate import apply, at_site, evaluate
 from meshpar.graph.ir import ANNOTATION, MAPPED, Block, Op
 
@@ -35,7 +36,8 @@ def batchable(block: Block) -> Callable[..., list[Any]]:
     """`block` as a function that keeps its annotations, and that one `vmap` can always take."""
     # JAX batches control flow after it has traced it, which is too late to learn that it cannot.
     # And where it batches `ragged_dot` at all, its back ends may not take the result.
-    stubborn = {op for op in block.walk() if op.primitive and op.inputs and not _takes_vmap(op)}
+    # A callback's `vmap_method` would show the host other shapes than the program has.
+    stubborn = {op for op in block.walk() if op.primitive and op.inputs and (is_callback(op) or not _takes_vmap(op))}
 
     def run(op: Op, operands: list[Any]) -> Sequence[Any]:
         with contextlib.suppress(NotImplementedError):
@@ -65,11 +67,16 @@ def by_row(fn: Callable[..., Sequence[Any]], operands: Sequence[Any], has_rows: 
     return lax.map(one, [x if own else None for x, own in zip(operands, has_rows)])
 
 
-def _over_rows(operands: Sequence[Any], dims: Sequence[int | None], *, inner: Inner) -> tuple[list[Any], list[int]]:
+def _over_rows(
+    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, inner: Inner
+) -> tuple[list[Any], Sequence[int | None]]:
     leading = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims)]
-    return mapped_p.bind(*leading, inner=inner, has_rows=tuple(dim is not None for dim in dims)), [0] * len(
-        inner.op.outputs
-    )
+    has_rows, count = [dim is not None for dim in dims], len(inner.op.outputs)
+    if not any(has_rows):
+        if not is_callback(inner.op):
+            return _row_p.bind(*operands, inner=inner), [None] * count
+        leading[0], has_rows[0] = lax.broadcast(leading[0], [axis.size]), True  # Each row makes its own call.
+    return mapped_p.bind(*leading, inner=inner, has_rows=tuple(has_rows)), [0] * count
 
 
 def _types(*operands: Any, inner: Inner, has_rows: Sequence[bool] = ()) -> list[Any]:
@@ -82,7 +89,7 @@ def _run(*operands: Any, inner: Inner, has_rows: Sequence[bool]) -> list[Any]:
 
 
 _row_p.def_abstract_eval(_types)
-batching.primitive_batchers[_row_p] = _over_rows
+batching.fancy_primitive_batchers[_row_p] = _over_rows
 mlir.register_lowering(_row_p, mlir.lower_fun(lambda *operands, inner: inner.op.bind(*operands)))
 mapped_p.def_abstract_eval(_types)
 mapped_p.def_impl(_run)

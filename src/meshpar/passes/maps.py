@@ -15,17 +15,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from meshpar.graph.callbacks import is_callback
 from meshpar.graph.copying import Renaming, copy_ops, renamed, rewrite
 from meshpar.graph.evaluate import at_site
 from meshpar.graph.importer import import_function
 from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, WHILE, Block, Op, Value
 from meshpar.graph.mapped import batchable
+from meshpar.graph.reachable import reachable
 from meshpar.layout.grid import Grid
 from meshpar.passes.simplify import simplify
 from meshpar.planner.classes import Classes
 from meshpar.planner.propagate import Marks, propagate
 from meshpar.planner.strategy_graph import Boundary, StrategyGraph
 from meshpar.rules import Rules
+from meshpar.rules.gathered import UNKNOWN, UNREADABLE
 
 _ADDED_TO = {"add": 2, "add_any": 2, "sub": 1, "convert_element_type": 1}
 """The total so far may be one of this many leading operands."""
@@ -50,31 +53,40 @@ def has_independent_turns(scan: Op) -> bool:
     (body,), consts, carry = scan.regions, scan.params["consts"], scan.params["carry"]
     uses = Counter([*body.results, *(value for op in body.ops for value in op.inputs)])
 
+    def added_to(total: Value) -> list[Value]:
+        add = total.producer
+        terms = add.inputs[: _ADDED_TO.get(add.name, 0)] if add else ()
+        return [term for term in terms if uses[term] == 1 and (term.shape, term.dtype) == (total.shape, total.dtype)]
+
     def is_total(before: Value, after: Value) -> bool:
         """Whether `after` is `before` plus some terms, and nothing else reads the sums on the way."""
-        if uses[after] != 1 or not jnp.issubdtype(after.dtype, jnp.number):
-            return False
-        add = after.producer
-        terms = add.inputs[: _ADDED_TO.get(add.name, 0)] if add else ()
-        alike = (term for term in terms if (term.shape, term.dtype) == (after.shape, after.dtype))
-        return after is before or any(is_total(before, term) for term in alike)
+        return uses[after] == 1 and jnp.issubdtype(after.dtype, jnp.number) and before in reachable([after], added_to)
 
     totals = map(is_total, body.params[consts : consts + carry], body.results)
     return all(totals) and not scan.site.manual
 
 
 def can_be_batched(op: Op, rules: Rules) -> bool:
-    """Under `vmap` some generators draw other numbers.
-
-    A branch or a turn that is not taken runs too, and a `while` in it might never end.
-    """
-    if op.effectful or op.site.manual or op.name.startswith("rng_"):
+    """Under `vmap` some generators draw other numbers, and a callback would see spare rows."""
+    if op.effectful or is_callback(op) or op.site.manual or op.name.startswith("rng_"):
         return False
-    if op.name in (WHILE, COND):
-        return not any(inner.name == WHILE for region in op.regions for inner in region.walk())
     if op.regions:
-        return op.name in (SCAN, CHECKPOINT)
+        return op.name in (SCAN, CHECKPOINT, WHILE, COND) and not must_not_speculate(op, rules)
     return not rules.of(op).body and op.mesh is None and not any("rbg" in str(value.dtype) for value in op.inputs)
+
+
+def must_not_speculate(op: Op, rules: Rules) -> bool:
+    """Under `vmap`, a branch or an iteration that is not taken runs too.
+
+    A `while` in it might never end, and code from outside JAX might fail on what the test keeps from it.
+    """
+
+    def is_unsafe(inner: Op) -> bool:
+        if inner.regions:
+            return inner.name == WHILE
+        return is_callback(inner) or inner.title == "ffi_call" or rules.of(inner).limit in (UNKNOWN, UNREADABLE)
+
+    return op.name in (WHILE, COND) and any(is_unsafe(inner) for region in op.regions for inner in region.walk())
 
 
 def _stacks(scan: Op) -> list[Value]:

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from scipy.cluster.hierarchy import DisjointSet
 
+from meshpar.graph.callbacks import holds_callback
 from meshpar.graph.copying import Renaming, rewrite
 from meshpar.graph.ir import SHARD_MAP, Block, Op, Value
 from meshpar.graph.manual import axis_names, axis_names_inside
@@ -76,7 +77,7 @@ def _varying_axes(op: Op) -> Iterator[str]:
     if op.name == SHARD_MAP:
         spec = op.params["annotation"].spec
         yield from (name for dim in range(len(spec.entries)) for name in spec.names(dim))
-    elif op.site.manual and (op.effectful or op.name.endswith("callback") or op.name == "rng_uniform"):
+    elif op.site.manual and holds_callback(op):
         yield from op.site.manual.axes
     elif op.name not in _ALL_REDUCES or op.params.get("axis_index_groups"):
         yield from (*axis_names(op.params), *axis_names_inside(op.params))

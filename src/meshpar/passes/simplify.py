@@ -6,7 +6,8 @@ from collections.abc import Hashable
 import numpy as np
 from jax import lax
 
-from meshpar.graph.copying import Renaming, rewrite
+from meshpar.graph.callbacks import is_callback
+from meshpar.graph.copying import Renaming, renamed, rewrite
 from meshpar.graph.dce import prune
 from meshpar.graph.effort import Effort, effort
 from meshpar.graph.ir import ANNOTATION, CHECKPOINT, SCAN, Block, Op, Value
@@ -45,7 +46,8 @@ def _without_constant_carries(op: Op, same: Renaming) -> list[Op]:
     if op.name != SCAN:
         return [op]
     (body,), consts = op.regions, op.params["consts"]
-    for i in reversed([i for i in range(op.params["carry"]) if _source(body.results[i]) is body.params[consts + i]]):
+    finals = renamed(body.results[: op.params["carry"]], _sources(body))
+    for i in reversed([i for i, final in enumerate(finals) if final is body.params[consts + i]]):
         at = op.params["consts"] + i
         same[op.outputs.pop(i)] = op.inputs[at]
         op.inputs.insert(0, op.inputs.pop(at))
@@ -55,16 +57,18 @@ def _without_constant_carries(op: Op, same: Renaming) -> list[Op]:
     return [op]
 
 
-def _source(value: Value) -> Value:
-    """What `value` is a copy of, through checkpoints and casts that only end a weak type."""
-    op = value.producer
-    if op and op.name == "convert_element_type" and op.inputs[0].dtype == value.dtype:
-        return _source(op.inputs[0])
-    if op and op.name == CHECKPOINT:
-        (region,) = op.regions
-        if (inner := _source(region.results[op.outputs.index(value)])) in region.params:
-            return _source(op.inputs[region.params.index(inner)])
-    return value
+def _sources(block: Block) -> Renaming:
+    """What values are copies of, through checkpoints and casts that only end a weak type."""
+    sources: Renaming = {}
+    for op in block.ops:
+        if op.name == "convert_element_type" and op.inputs[0].dtype == op.outputs[0].dtype:
+            sources.update(zip(op.outputs, renamed(op.inputs, sources)))
+        elif op.name == CHECKPOINT:
+            (region,) = op.regions
+            given = dict(zip(region.params, renamed(op.inputs, sources)))
+            returned = zip(op.outputs, renamed(region.results, _sources(region)))
+            sources.update((value, given[inner]) for value, inner in returned if inner in given)
+    return sources
 
 
 def _without_empty(op: Op, same: Renaming) -> list[Op]:
@@ -98,7 +102,7 @@ def _cse(block: Block) -> None:
 
     def unless_repeated(op: Op, same: Renaming) -> list[Op]:
         earlier = op
-        if op.primitive is not None and not op.effectful and op.name != "rng_uniform":  # That draws anew each time.
+        if op.primitive is not None and not is_callback(op):
             operands = [numbers.get(v, v) if v.fill is None else (repr(v.fill), v.shape, v.dtype) for v in op.inputs]
             key = (op.primitive, op.partitionable, op.site.labels, op.site.manual, *operands, *op.params.items())
             with contextlib.suppress(TypeError):  # A parameter may not be hashable.

@@ -11,7 +11,17 @@ from meshpar.errors import ShardingError
 from meshpar.graph.ir import Op
 from meshpar.graph.ports import Crossing, Port
 from meshpar.layout.grid import Axes, Grid
-from meshpar.layout.layout import Choice, Layout, Partial, Split, SplitFactor, is_contiguous, is_valid, shard_count
+from meshpar.layout.layout import (
+    Choice,
+    Layout,
+    Partial,
+    Split,
+    SplitFactor,
+    is_contiguous,
+    is_valid,
+    shard_count,
+    with_placements,
+)
 from meshpar.layout.spec import is_expressible
 from meshpar.layout.traffic import Transfer
 from meshpar.planner.strategy_graph import Kind, Node
@@ -121,7 +131,8 @@ class Enumerator:
             if not all(is_valid(layout, grid.sizes) for layout in (as_splits, *writes)):
                 continue
             if rule.once:
-                writes = tuple((Partial.SUM,) * len(grid.devices) + layout[len(grid.devices) :] for layout in writes)
+                idle = [(axis, Partial.SUM) for axis in rule.idle_axes(chosen, _device_of(node, grid))]
+                writes = tuple(with_placements(layout, idle) for layout in writes)
             if node.port and not writes and isinstance(node.in_time, Partial):  # A masked loop tests one microbatch.
                 reads = ((*reads[0][:-1], node.in_time),)
             strategy = Strategy(chosen, reads, writes)
@@ -150,7 +161,10 @@ def _crossed(strategy: Strategy, port: Port, crossing: Crossing, grid: Grid) -> 
     return strategy._replace(reads=reads, writes=writes)
 
 
+def _device_of(node: Node, grid: Grid) -> Device:
+    return Device(grid, 0, node.in_branch and bool(grid.mpmd))
+
+
 def local_of(node: Node, strategy: Strategy, grid: Grid) -> Local:
     """The node's op as a device runs it. Along the axis in time, it is at the first index."""
-    device = Device(grid, 0, node.in_branch and bool(grid.mpmd))
-    return Local(cast(Op, node.op), node.rule, strategy.choices, device, strategy.implementation)
+    return Local(cast(Op, node.op), node.rule, strategy.choices, _device_of(node, grid), strategy.implementation)

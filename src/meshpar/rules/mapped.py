@@ -15,13 +15,15 @@ from meshpar.rules.rule import Local, Rule
 @rule(MAPPED)
 def _mapped(op: Op) -> Rule:
     inner, has_rows = Rules().of(op.params["inner"].op), op.params["has_rows"]
-    rows = len(inner.sizes)
+    rows, each_row = len(inner.sizes), replace(inner, once=False)
+    # Any other op that `vmap` does not take may be the user's code, which must see no padding.
+    takes_padding = op.title == "ragged_dot_general"
 
     def of_one_row(local: Local) -> Local:
         own = (
             None if isinstance(choice, SplitFactor) and choice.factor == rows else choice for choice in local.choices
         )
-        return Local(op.params["inner"].op, inner, tuple(own), local.device)
+        return Local(op.params["inner"].op, each_row, tuple(own), local.device)
 
     def run(local: Local, *operands: Array) -> list[Array]:
         return by_row(of_one_row(local).run, operands, has_rows)
@@ -35,5 +37,5 @@ def _mapped(op: Op) -> Rule:
         local=run,
         body=None,
         padded=on_zeros,
-        unpadded=frozenset(range(rows)),
+        unpadded=frozenset(range(rows if takes_padding else rows + 1)),
     )

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from jax.extend.core import Primitive
 
+from meshpar.graph.callbacks import is_callback
 from meshpar.graph.ir import Op
 from meshpar.graph.manual import axis_names
 from meshpar.rules.gathered import UNKNOWN, reason
@@ -39,7 +40,11 @@ def gathered(op: Op, **facts: Any) -> Rule:
 
 
 def _without_rule(op: Op) -> Rule:
-    return gathered(op, limit=reason(op.name) or UNKNOWN, communicates=bool(axis_names(op.params)))
+    communicates = bool(axis_names(op.params))
+    # A token or a reference cannot be handed to the other devices.
+    has_arrays = all(value.dtype is not None for value in (*op.inputs, *op.outputs))
+    once = is_callback(op) and has_arrays and not (communicates or op.site.manual)
+    return gathered(op, limit=reason(op.name) or UNKNOWN, communicates=communicates, once=once)
 
 
 class Rules:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from meshpar.graph.evaluate import evaluate
 from meshpar.graph.ir import Block, Op, Value
@@ -22,7 +22,7 @@ from meshpar.layout.grid import Axes, Grid, Shape
 from meshpar.layout.layout import Choice, Layout, Partial, Placement, Split, SplitFactor, axes_on, local_shape
 from meshpar.mesh import ProcessMesh
 from meshpar.spmd.count import trace_on_device
-from meshpar.spmd.device import Device
+from meshpar.spmd.device import Device, zero_bits
 from meshpar.spmd.manual import apply_on
 
 Dims = tuple[tuple[int, ...], ...]
@@ -82,12 +82,21 @@ class Local:
 
     def run(self, *operands: Any) -> Sequence[Array]:
         """The results' shards, from the operands' shards."""
+        if not (idle := self.rule.idle_axes(self.choices, self.device)):
+            return self._apply(operands)
+        return lax.cond(
+            self.device.index(idle) == 0,
+            lambda: list(self._apply(operands)),
+            lambda: [zero_bits(shape, value.dtype) for shape, value in zip(self.result_shapes, self.op.outputs)],
+        )
+
+    def _apply(self, operands: Sequence[Any]) -> Sequence[Array]:
         rule, plain = self.rule, partial(apply_on, self.device)
         if self.implementation is not None:
             return self.implementation.local(self, *operands)
         if rule.body is not None:
             return evaluate(rule.body(self), operands, plain)
-        if rule.local is not None and (rule.once or any(isinstance(choice, SplitFactor) for choice in self.choices)):
+        if rule.local is not None and any(isinstance(choice, SplitFactor) for choice in self.choices):
             return rule.local(self, *operands)
         return plain(self.op, list(operands))
 
@@ -171,7 +180,7 @@ class Rule:
     communicates: bool = False
     """It may hold collectives, whichever factors are split."""
     once: bool = False
-    """The op has an effect, so one device runs it."""
+    """The op is a callback, so of the devices that hold the same operands only one runs it."""
     local: LocalForm | None = None
     """How the op is resized, if binding it to the shards is not enough."""
     body: Callable[[Local], Block] | None = None
@@ -191,6 +200,17 @@ class Rule:
         """What the op reads and writes under one choice for each axis."""
         reads = tuple(tuple(self._read(i, choice) for choice in choices) for i in range(len(self.operands)))
         return reads, tuple(tuple(self._written(dims, choice) for choice in choices) for dims in self.results)
+
+    def idle_axes(self, choices: Sequence[Choice], device: Device) -> Axes:
+        """Along these, one device runs the op and the others give zeros, so that its results are partial sums.
+
+        The MPMD axes are never among them inside a branch, since a sum there would wait for ranks that never come.
+        """
+        if not self.once:
+            return ()
+        absent = device.grid.mpmd if device.in_branch else ()
+        splitting = [axis for axis, choice in enumerate(choices) if choice is not None]
+        return tuple(axis for axis in device.grid.devices if axis not in absent and axis not in splitting)
 
     def _read(self, operand: int, choice: Choice) -> Placement:
         if not isinstance(choice, SplitFactor):

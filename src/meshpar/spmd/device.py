@@ -133,6 +133,11 @@ def flip_negatives(bits: Array) -> Array:
     return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
+def zero_bits(shape: Sequence[int], dtype: Any) -> Array:
+    """What a device adds to a sum that has one term. That is zero, in the types that have one."""
+    return lax.full(shape, np.zeros((), dtype) if isinstance(dtype, np.dtype) else 0, dtype)
+
+
 def identity(reduction: Partial, dtype: Any) -> np.ndarray:
     """The value that leaves others unchanged under `reduction`."""
     if reduction == Partial.SUM or dtype == jnp.bool:

@@ -10,6 +10,7 @@ from jax import lax
 
 from meshpar import compat
 from meshpar.errors import ShardingError
+from meshpar.graph.callbacks import CALLBACKS
 from meshpar.graph.evaluate import apply
 from meshpar.graph.ir import Op
 from meshpar.graph.manual import AXIS_PARAMS, Manual, axis_names, axis_names_inside
@@ -50,6 +51,8 @@ def check_names_inside(op: Op, manual: Manual, grid: Grid) -> None:
 def apply_on(device: Device, op: Op, operands: list[Any]) -> Sequence[Any]:
     """Applies an op with no regions to a device's own values, with its parameters as they are."""
     manual, given, grid = op.site.manual, axis_names(op.params), device.grid
+    if op.name in CALLBACKS and op.params.get("sharding") is not None:  # The plan says which device calls.
+        op = op.with_params(sharding=None)
     if grid.cuts and compat.insists_on_one_mesh(op.primitive):
         return hidden(op.bind, operands)
     if manual is None or not given:

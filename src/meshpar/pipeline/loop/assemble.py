@@ -8,7 +8,7 @@ a value that skips them.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from meshpar.graph.copying import copy_op, copy_value, renamed
+from meshpar.graph.copying import copy_op, copy_value
 from meshpar.graph.dce import prune
 from meshpar.graph.effort import Effort, effort
 from meshpar.graph.ir import PIPELINE, Block, Op, Value
@@ -98,12 +98,34 @@ class Assembly:
         return copy
 
     def _at_hand(self, value: Value, section: Section) -> Value:
+        """The section's own copy of `value`. What that needs is brought first, without recursion: chains are long."""
+        stack = [(value, section)]
+        while stack:
+            if self._has(*stack[-1]):
+                stack.pop()
+            elif missing := [need for need in self._needs(*stack[-1]) if not self._has(*need)]:
+                stack += reversed(missing)
+            else:
+                self._bring(*stack.pop())
+        return self._region(section).names.get(value, value)
+
+    def _has(self, value: Value, section: Section) -> bool:
+        return value in self._region(section).names or value.constant is not None
+
+    def _needs(self, value: Value, section: Section) -> list[tuple[Value, Section]]:
+        if (op := value.producer) is None:
+            return []
+        if self._is_redone(op, section):
+            return [(operand, section) for operand in op.inputs]
+        return [(value, self._sender(self._sections[op], section))] if op in self._sections else []
+
+    def _bring(self, value: Value, section: Section) -> None:
         region, op = self._region(section), value.producer
-        if value.constant is not None or value in region.names:
-            return renamed([value], region.names)[0]
-        if op is not None and (op in self._free or self._is_better_redone(op, section)):
+        if op is not None and self._is_redone(op, section):
             copy = self._run(op, section)
-            return (copy if op.in_time and op in self._free else unnamed(copy)).outputs[op.outputs.index(value)]
+            if not (op.in_time and op in self._free):
+                unnamed(copy)
+            return
         if op is not None and op in self._sections:
             sender = self._sender(self._sections[op], section)
             key = (value, sender, sender.stage == section.stage)
@@ -114,7 +136,9 @@ class Assembly:
             link = self._entry(value, section.stage)
         link.writes.append(End(region.number, len(region.block.params)))
         region.block.params.append(region.names.setdefault(value, copy_value(value)))
-        return region.names[value]
+
+    def _is_redone(self, op: Op, section: Section) -> bool:
+        return op in self._free or self._is_better_redone(op, section)
 
     def _is_better_redone(self, op: Op, section: Section) -> bool:
         """Whether the backward pass can make `op`'s result from what it stores anyway, as a ReLU's from its input."""

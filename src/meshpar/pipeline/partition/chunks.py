@@ -10,6 +10,7 @@ from typing import Any
 
 from meshpar.graph.copying import Renaming, copy_op
 from meshpar.graph.ir import CHECKPOINT, Block, Op, Value
+from meshpar.graph.reachable import reachable
 from meshpar.graph.spelling import spelled_anew
 from meshpar.layout.layout import Partial, Placement, Split, SplitFactor
 from meshpar.pipeline.partition.stacks import rows_of
@@ -26,6 +27,7 @@ class Chunks:
         self._outer: dict[Value, Value] = {}
         self._placed: dict[Value, Placement] = {}
         """As if each row were on a device of its own."""
+        self._uniform: set[tuple[Value, int]] = set()
 
     def is_by_row(self, readers: Mapping[Value, Sequence[tuple[Node, int]]]) -> bool:
         scan, (body,) = self._scan, self._scan.regions
@@ -79,18 +81,32 @@ class Chunks:
 
     def _is_uniform(self, value: Value, dim: int) -> bool:
         """Whether it is known to be the same all along `dim`."""
+
+        def unknown(place: tuple[Value, int]) -> list[tuple[Value, int]]:
+            return [source for source in self._made_of(*place) or () if source not in self._uniform]
+
+        places = list(reachable([(value, dim)], unknown))
+        is_uniform = all(self._made_of(*place) is not None for place in places)
+        self._uniform.update(places if is_uniform else ())
+        return is_uniform
+
+    def _made_of(self, value: Value, dim: int) -> list[tuple[Value, int]] | None:
+        """The dimensions that must be uniform for this one to be; or None if that would not be enough."""
         if value in self._outer:
-            return self._is_uniform(self._outer[value], dim)
-        if value.fill is not None or (op := value.producer) is None or op.regions:
-            return value.fill is not None
+            return [(self._outer[value], dim)]
+        if value.fill is not None:
+            return []
+        if (op := value.producer) is None or op.regions:
+            return None
         rule = self._rules.of(op)
         factor, *others = rule.results[op.outputs.index(value)][dim] or (-1, -1)
         sources = [
             (x, split.dim) for x, dims in zip(op.inputs, rule.operands) if (split := rule.split_of(dims, factor, 1))
         ]
         if not sources:
-            return op.name == "broadcast_in_dim" or (op.name == "iota" and op.params["dimension"] != dim)
-        return not others and _is_alone(rule, factor) and all(self._is_uniform(*source) for source in sources)
+            is_repeated = op.name == "broadcast_in_dim" or (op.name == "iota" and op.params["dimension"] != dim)
+            return [] if is_repeated else None
+        return sources if not others and _is_alone(rule, factor) else None
 
     def interleaved(self, groups: int, names: Renaming) -> list[Op]:
         """Each chunk takes as many rows from each of `groups` equal parts of the batch."""

@@ -1,7 +1,8 @@
 """Says why a matmul on the batch cannot run a microbatch at a time, and what `per_microbatch` would do to the loss."""
 
 from meshpar.errors import ShardingError
-from meshpar.graph.ir import COND, WHILE, Op
+from meshpar.graph.callbacks import holds_callback, is_callback, is_pure_callback
+from meshpar.graph.ir import COND, SCAN, WHILE, Op
 
 _REGROUPING = ("sort", "top_k", "gather", "scatter", "dynamic_", "ragged_", "cum")
 
@@ -13,6 +14,26 @@ def coupled(cause: Op, matmul: Op, is_total: bool, slices: int) -> ShardingError
     return ShardingError(f"{cause} {does}{needed}{fix}")
 
 
+def callback_on_batch(callback: Op) -> str:
+    """Why a callback that is given the batch cannot run a microbatch at a time, with a fix."""
+    if is_pure_callback(callback):
+        return "it takes all the examples in one call; call it for each with lax.map, or remove the pipeline"
+    return "it must run just once, on all the examples; call it outside the step, or remove the pipeline"
+
+
+def callback_inside(control: Op) -> str | None:
+    """The same for control flow, if a callback in it is the reason."""
+    inside = [op for region in control.regions for op in region.walk()]
+    if control.name == SCAN:
+        guarded = (op for op in inside if op.name in (COND, WHILE) and holds_callback(op))
+        if guard := next(guarded, None):
+            return f"its rows would have to go alike through {guard}, which holds a callback; move the callback out"
+        inside = [op for op in inside if not (is_pure_callback(op) and op.inputs)]
+    if callback := next(filter(is_callback, inside), None):
+        return f"it holds {callback}, which must run as often as on one device; move the callback out of it"
+    return None
+
+
 def _told(cause: Op, is_total: bool, wrapped: str, slices: int) -> tuple[str, str]:
     """What the op does, and the rest of the message."""
 
@@ -22,8 +43,6 @@ def _told(cause: Op, is_total: bool, wrapped: str, slices: int) -> tuple[str, st
             f"{condition}, and changes it otherwise. For a sum give reduce='sum', and divide by a mask's count outside."
         )
 
-    if cause.regions and cause.effectful:
-        return "holds a callback, which would run once for each microbatch", "; move the callback out of it."
     if cause.name in (WHILE, COND):
         fix = f". Write it for one example under vmap, or wrap {wrap('the test only skips needless work')}"
         return "decides by all the examples of the batch at once", fix

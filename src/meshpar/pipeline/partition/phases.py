@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 
+from meshpar.graph.callbacks import holds_callback
 from meshpar.graph.copying import Renaming, copy_op, copy_value, rewrite
 from meshpar.graph.dce import prune
 from meshpar.graph.effort import is_trivial
@@ -216,7 +217,7 @@ class _Splitter:
         for inner in body.ops:
             if inner.effectful or any(v in carried and self._when[v] == self._when[inner] for v in inner.inputs):
                 carried.update((inner, *inner.outputs))
-            if inner.effectful:
+            if holds_callback(inner):
                 hoisted.update(inner.outputs)
             elif inner not in carried and (size := max((weights.get(v, 0) for v in inner.inputs), default=0)):
                 weights.update(dict.fromkeys(inner.outputs, size))  # It is a layer's own cast or quantisation.
@@ -232,5 +233,5 @@ class _Splitter:
         found = []
         for k, piece in separate(scan, part, redone, timed=[2]):
             when = When.LOOP if k == 2 else When.BEFORE if k < 2 else When.AFTER
-            found += [self._emit(new, when) for new in ([piece] if k == 2 else vectorised(piece))]
+            found += [self._emit(new, when) for new in ([piece] if k == 2 else vectorised(piece, self._rules))]
         return found

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from meshpar.graph.callbacks import is_pure_callback
 from meshpar.graph.copying import Renaming, rewrite
 from meshpar.graph.ir import SCAN, Block, Op, Value
 from meshpar.graph.mapped import batchable
@@ -73,18 +74,26 @@ class _Rows:
         splits = (mark for param in cut for mark in annotated.at(param, 0) if mark.axis not in mpmd)
         self._devices = math.lcm(*(outer * sizes[axis] for axis, outer in splits))
         self._marks = batch_marks(annotated.classes, cut, grid)
+        self._reshaped: set[Value] = set()
+        for op in block.walk():
+            if op.name == "reshape" and not op.params["dimensions"] and self.lead(op.inputs[0]):
+                self._reshaped.update(op.outputs)
         maps = [op for op in block.ops if op.name == SCAN and self._stacks(op) and has_independent_turns(op)]
         holds_model = any(_matmuls(op.regions[0], rules) > 1 for op in maps if not op.site.is_backward)
         self._in_stages = set(maps if grid.mpmd and holds_model else ())
 
     def lead(self, value: Value) -> bool:
         """Whether the rows are its leading dimension. A reshape keeps their order, even where it cuts through them."""
-        if (op := value.producer) and op.name == "reshape" and not op.params["dimensions"] and self.lead(op.inputs[0]):
+        if value in self._reshaped:
             return bool(value.shape)
         return bool(value.shape) and value.constant is None and any(m.outer == 1 for m in self._marks.at(value, 0))
 
     def _stacks(self, scan: Op) -> list[Value]:
         return list(filter(self.lead, rows_of(scan)))
+
+    def _can_batch(self, op: Op) -> bool:
+        """No spelling here has spare rows, so a pure callback can be a mapped op, which calls once for each row."""
+        return (is_pure_callback(op) and bool(op.inputs) and not op.site.manual) or can_be_batched(op, self._rules)
 
     def respelling(self, op: Op) -> Respelling | None:
         if op.name != SCAN:
@@ -95,7 +104,7 @@ class _Rows:
             return None
         slices, length = self._grid.sizes[-1], op.params["length"]
         ways = slices * self._devices
-        can_batch = all(can_be_batched(inner, self._rules) for inner in op.regions[0].walk())
+        can_batch = all(map(self._can_batch, op.regions[0].walk()))
         divides = ways > 1 and not (length % ways or self._examples % ways)
         if can_batch and (op in self._in_stages or (divides and length == ways)):
             return partial(respelled, op, _all_at_once)

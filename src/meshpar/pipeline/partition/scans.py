@@ -6,12 +6,15 @@ from dataclasses import replace
 import jax
 from jax.interpreters import batching
 
+from meshpar.graph.callbacks import is_callback
 from meshpar.graph.copying import copy_ops, copy_value, renamed
 from meshpar.graph.importer import import_function
 from meshpar.graph.ir import SHARD_MAP, Block, Op, Value
 from meshpar.graph.manual import axis_names
 from meshpar.graph.mapped import batchable
+from meshpar.passes.maps import must_not_speculate
 from meshpar.pipeline.partition.when import shifted
+from meshpar.rules import Rules
 
 
 def separate(
@@ -87,17 +90,19 @@ class _Separation:
         return self._stacks[value]
 
 
-def _can_be_mapped(op: Op) -> bool:
+def _can_be_mapped(op: Op, rules: Rules) -> bool:
     """Under `vmap` some generators draw other numbers, and a `shard_map` is no longer there to name its axes."""
+    if is_callback(op) or must_not_speculate(op, rules):
+        return False
     if op.primitive is None:
         return op.name != SHARD_MAP
     return "random" not in op.name and not axis_names(op.params) and op.primitive in batching.fancy_primitive_batchers
 
 
-def vectorised(scan: Op) -> list[Op]:
+def vectorised(scan: Op, rules: Rules) -> list[Op]:
     """A scan with no carry as ops on whole stacks, which may then be split along them. Otherwise `scan` itself."""
     body, consts = scan.regions[0], scan.params["consts"]
-    if scan.params["carry"] or scan.effectful or not all(map(_can_be_mapped, body.walk())):
+    if scan.params["carry"] or not all(_can_be_mapped(op, rules) for op in body.walk()):
         return [scan]
 
     axes = [None] * consts + [0] * (len(scan.inputs) - consts)

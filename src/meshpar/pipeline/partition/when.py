@@ -13,10 +13,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from meshpar.errors import ShardingError
+from meshpar.graph.callbacks import CALLBACKS, holds_callback, is_callback
 from meshpar.graph.ir import CHECKPOINT, COND, SCAN, SHARD_MAP, Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, Port, ports
 from meshpar.layout.layout import Choice, Partial, Placement, Split, SplitFactor
-from meshpar.pipeline.partition.coupling import coupled
+from meshpar.pipeline.partition.coupling import callback_inside, callback_on_batch, coupled
 from meshpar.planner.propagate import Marks
 from meshpar.planner.strategy_graph import Node, StrategyGraph
 
@@ -51,7 +52,7 @@ class Timings:
         self.ops: dict[Op, When] = {}
         self._graph, self._marks, self._starts_loop = graph, marks, starts_loop
         self._last_ordered = When.BEFORE
-        self._analysed: dict[Op, list[Timing]] = {}
+        self._analysed: dict[Op, tuple[list[Timing], When]] = {}
         self.grid, self._time, self._slices = marks.grid, marks.grid.time, marks.grid.sizes[-1]
 
     def of(self, value: Value) -> Timing:
@@ -63,7 +64,7 @@ class Timings:
             if op.name == CHECKPOINT:  # It is a bare barrier by now.
                 self.values.update(zip(op.outputs, map(self.of, op.inputs)))
             elif op.regions:
-                given = list(map(self.of, op.inputs))
+                given = list(map(self.of, op.inputs)), self._last_ordered
                 if self._analysed.get(op) != given:  # Each loop around this one comes back in each of its own rounds.
                     self._analysed[op] = given
                     self._control(op)
@@ -82,8 +83,7 @@ class Timings:
     def _plain(self, op: Op, node: Node) -> None:
         rule, given = node.rule, [self.of(value) for value in op.inputs]
         when = max((timing.when for timing in given), default=When.BEFORE)
-        if op.params.get("ordered"):  # A callback may read what an earlier one left on the host.
-            when = self._last_ordered = When.AFTER if max(when, self._last_ordered) != When.BEFORE else when
+        when = self._in_order(op, when)
         suggested = [
             rule.choice_for(i, timing.placement, self._slices)
             for i, timing in sorted(enumerate(given), key=lambda pair: isinstance(pair[1].placement, Partial))
@@ -103,6 +103,8 @@ class Timings:
                 when = When.LOOP
             elif choice and choice[0] in rule.reduced:
                 choice, from_batch = None, from_batch and op.name not in _TOTALS
+            elif is_callback(op):  # The loop may not make its own slice, which would be a second call.
+                choice = None
         self.choices[op], self.ops[op] = choice, when
         if when == When.AFTER:
             cause: Op | None = self._cause(op, op.inputs)
@@ -114,10 +116,20 @@ class Timings:
             holds_examples = from_batch and math.prod(value.shape) > 1 and not isinstance(placement, Partial)
             self.values[value] = Timing(when, placement, holds_examples, cause)
 
+    def _in_order(self, op: Op, when: When) -> When:
+        """An ordered callback may read what an earlier one left on the host."""
+        if op.params.get("ordered") and max(when, self._last_ordered) != When.BEFORE:
+            when = self._last_ordered = When.AFTER
+        return when
+
     def _obstacle(self, op: Op) -> str | None:
         """Why `op` cannot take a microbatch, where that is not because it is known to combine examples."""
-        if op.regions or any(isinstance(self.of(value).placement, Partial) for value in op.inputs):
+        if op.regions:
+            return callback_inside(op)
+        if any(isinstance(self.of(value).placement, Partial) for value in op.inputs):
             return None
+        if op.name in CALLBACKS:
+            return callback_on_batch(op)
         if op.name == SHARD_MAP and op.params["enters"] and op.inputs[0].shape != op.outputs[0].shape:
             return (
                 f"it gives each device {list(op.outputs[0].shape)} of {list(op.inputs[0].shape)}, and {self._slices} "
@@ -151,9 +163,10 @@ class Timings:
         if when == When.BEFORE:
             self.values.update((value, self.of(value)._replace(placement=None)) for value in op.outputs)
         # A scan can be taken apart. The others run in one piece, which every microbatch must go through alike.
-        elif op.name != SCAN and (op.effectful or when == When.AFTER or any(self.of(test).when for test in tests)):
-            is_own = op.effectful or any(self.of(test).when for test in tests)
-            self._postpone(op, inside, op if is_own else self._cause(op, touched))
+        elif op.name != SCAN:
+            is_own = holds_callback(op) or any(self.of(test).when for test in tests)
+            if is_own or when == When.AFTER:
+                self._postpone(op, inside, op if is_own else self._cause(op, touched))
 
     def _is_over_examples(self, test: Value) -> bool:
         return isinstance(self.of(test).placement, Partial)
@@ -164,14 +177,17 @@ class Timings:
         for port in every:
             self._pass(op, port, [self.of(v) for end, v in zip(port.reads, port.sources(op)) if end.region == OUTSIDE])
         while True:
+            ordered = self._last_ordered  # An ordered callback also follows those of the iteration before.
             for region in op.regions:
                 self.analyse(region)
             changed = [port for port in every if self._pass(op, port, list(map(self.of, port.sources(op))), True)]
-            if all(end.region == OUTSIDE for port in changed for end in port.writes):
+            if ordered == self._last_ordered and all(end.region == OUTSIDE for port in changed for end in port.writes):
                 return
 
     def _postpone(self, op: Op, inside: list[Op], cause: Op) -> None:
         self.ops.update(dict.fromkeys((op, *inside), When.AFTER))
+        if any(inner.params.get("ordered") for inner in inside):
+            self._last_ordered = When.AFTER
         self.values.update(dict.fromkeys(op.outputs, Timing(When.AFTER, cause=cause)))
         for value in (value for inner in inside for value in inner.outputs):
             self.values[value] = self.of(value)._replace(when=When.AFTER, cause=cause)
@@ -185,7 +201,8 @@ class Timings:
         timing = _latest([self.of(targets[0])] * (rising and is_carry) + sources, op)
         if port.stacked and port.enters:
             if isinstance(timing.placement, Split) and timing.placement.dim == 0:  # The scan steps through examples.
-                timing = timing._replace(placement=None) if timing.when == When.BEFORE else Timing(When.AFTER, cause=op)
+                hidden = timing._replace(placement=None, cause=op if callback_inside(op) else timing.cause)
+                timing = hidden if timing.when == When.BEFORE else Timing(When.AFTER, cause=op)
             timing = timing._replace(placement=shifted(timing.placement, -1))
         elif port.stacked:
             timing = timing._replace(placement=shifted(timing.placement, 1))
@@ -229,8 +246,9 @@ class UncutTimings(Timings):
         when, from_batch = max((t.when for t in given), default=When.BEFORE), any(t.from_batch for t in given)
         if when == When.BEFORE and from_batch and self._starts_loop(node):
             when = When.LOOP
-        if when == When.LOOP and (op.site.phase == "update" or op.effectful or node.rule.once):
+        if when == When.LOOP and (op.site.phase == "update" or is_callback(op)):
             when, from_batch = When.AFTER, False
+        when = self._in_order(op, when)
         self.choices[op], self.ops[op] = None, when
         self.values.update(dict.fromkeys(op.outputs, Timing(when, None, from_batch)))
 
