@@ -28,6 +28,7 @@ from meshpar.planner.classes import Classes
 from meshpar.planner.propagate import Marks, propagate
 from meshpar.planner.strategy_graph import Boundary, StrategyGraph
 from meshpar.rules import Rules
+from meshpar.rules.elementwise import holds_partial_sums
 from meshpar.rules.gathered import UNKNOWN, UNREADABLE
 
 _ADDED_TO = {"add": 2, "add_any": 2, "sub": 1, "convert_element_type": 1}
@@ -60,7 +61,7 @@ def has_independent_turns(scan: Op) -> bool:
 
     def is_total(before: Value, after: Value) -> bool:
         """Whether `after` is `before` plus some terms, and nothing else reads the sums on the way."""
-        return uses[after] == 1 and jnp.issubdtype(after.dtype, jnp.number) and before in reachable([after], added_to)
+        return uses[after] == 1 and holds_partial_sums(after.dtype) and before in reachable([after], added_to)
 
     totals = map(is_total, body.params[consts : consts + carry], body.results)
     return all(totals) and not scan.site.manual

@@ -8,6 +8,7 @@ from meshpar.graph.effort import Effort, effort
 from meshpar.graph.ir import MASK, RESIZE, Block, Op, Value
 from meshpar.layout.extent import Extent
 from meshpar.rules import Rules
+from meshpar.spmd.device import holds
 
 _FARTHEST = 6
 
@@ -113,6 +114,8 @@ class Masks:
             return None
         for i in [0] if is_cast or is_indexed else rule.linear:
             x = op.inputs[i]
+            if not holds(x.dtype, 0):
+                return None
             if factors in rule.operands[i] and x.shape[own := rule.operands[i].index(factors)] == result.shape[dim]:
                 sources.append(_Read(op, i, own))
             elif x.shape or x.fill != 0:

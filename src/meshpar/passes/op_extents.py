@@ -46,7 +46,7 @@ class OpExtents:
     def why_cropped(self, node: Node, value: Value, dim: int, extent: Extent) -> dict[str, str]:
         """Parameters for the op that crops an operand: whom it serves, and a `limit` if padding is all that hinders."""
         factors = next(dims[dim] for other, dims in node.tensors() if other is value)
-        name = node.op.name if node.op else RESIZE
+        name = node.op.title if node.op else RESIZE
         if self._updates_state(node) or node.rule.replicated.issuperset(factors):
             return {"reader": name}
         return {"reader": name, "limit": cannot_pad(extent.rows, extent.size, all(map(node.rule.can_pad, factors)))}

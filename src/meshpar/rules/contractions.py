@@ -11,8 +11,9 @@ from meshpar.graph.ir import Op, Value
 from meshpar.rules.elementwise import holds_partial_sums
 from meshpar.rules.padded import Padded
 from meshpar.rules.registry import rule
-from meshpar.rules.rule import Local, Product, Rule, make_rule
+from meshpar.rules.rule import Local, Product, Rule, Unsupported, make_rule
 from meshpar.rules.windows import high_padding, with_halo
+from meshpar.spmd.device import holds
 
 
 def _summed(op: Op, labels: list[Any]) -> dict[str, Any]:
@@ -54,7 +55,15 @@ def _dot(op: Op) -> Rule:
 
 
 def _multiply_rows(padded: Padded, *operands: Value) -> list[Value]:
-    return padded.bind(*padded.neutral(operands, 0))
+    return padded.bind(*padded.neutral([_with_zero(padded, x) for x in operands], 0))
+
+
+def _with_zero(padded: Padded, x: Value) -> Value:
+    """An operand in a type that can be masked. The matmul would widen it to the result's type anyway."""
+    dtype = padded.op.outputs[0].dtype
+    if holds(x.dtype, 0) or dtype not in (jnp.bfloat16, jnp.float32, jnp.float64):
+        return x
+    return padded.spell(lambda x: x.astype(dtype), x)[0]
 
 
 @rule("scaled_dot", "scaled_matmul", "scaled_matmul_wrapper")
@@ -104,6 +113,8 @@ def _convolve(local: Local, lhs: Array, rhs: Array) -> list[Array]:
     padding = list(params["padding"])
     for n, dim in enumerate(specs.lhs_spec[2:]):
         if local.axes(dim):
+            if not holds(lhs.dtype, 0):  # The rows beyond the edges are zeros.
+                raise Unsupported
             outputs, taps = local.shape()[specs.out_spec[2 + n]], rhs.shape[specs.rhs_spec[2 + n]]
             stride, spacing = params["window_strides"][n], params["rhs_dilation"][n]
             step = taps * spacing if local.axes(specs.rhs_spec[2 + n], 1) else outputs * stride

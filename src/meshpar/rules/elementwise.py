@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from meshpar.graph.ir import ANNOTATION, Op, Value
 from meshpar.rules.registry import rule
 from meshpar.rules.rule import ANY_PARTIAL, Rule, every_dim, leading_dims, make_rule
+from meshpar.spmd.device import holds
 
 _NONLINEAR = """
     abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt ceil clamp
@@ -77,7 +78,8 @@ def _scale(op: Op) -> Rule:
 def _convert(op: Op) -> Rule:
     old, new = op.inputs[0].dtype, op.outputs[0].dtype
     floats = jnp.issubdtype(old, jnp.floating) and jnp.issubdtype(new, jnp.floating)
-    return elementwise(op, linear=[0] if old == new or (floats and new.itemsize > old.itemsize) else [])
+    widens = floats and new.itemsize > old.itemsize and holds(old, 0)
+    return elementwise(op, linear=[0] if old == new or widens else [])
 
 
 @rule("bitcast_convert_type", "to_edtype", "from_edtype", "random_wrap", "random_unwrap")

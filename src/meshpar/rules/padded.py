@@ -12,6 +12,7 @@ from meshpar.graph.spelling import spelled_anew
 from meshpar.layout.extent import Extents
 from meshpar.layout.grid import Shape
 from meshpar.rules.rule import Rule, Unsupported
+from meshpar.spmd.device import holds
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Padded:
         extents, site = self.operands[operand], self.op.site
         if not (padding := tuple((dim, extents[dim]) for dim in sorted(dims) if extents[dim].is_padded)):
             return x
+        if isinstance(fill, int) and not holds(x.dtype, fill):
+            raise Unsupported
         # A mask that two passes or stages shared would have to be held, or sent, between them.
         key = (x, padding, fill if isinstance(fill, Value) else repr(fill), site.phase, site.labels)
         if key not in self.masks:

@@ -64,7 +64,7 @@ def _reduce(op: Op) -> Rule:
         return _reduction(
             op, dims, reduced=dict.fromkeys(dims, kind), linear=[0], passes=(kind,), padded=_on_identities
         )
-    if op.name == "reduce_sum":
+    if op.name in ("reduce_sum", "reduce_prod") and not holds_partial_sums(op.outputs[0].dtype):
         return _reduction(op, dims, replicated=dims)
     return _reduction(op, dims, exchanged=dims, local=_reduce_twice, padded=_on_identities)
 
@@ -107,6 +107,8 @@ def _arg_extreme_locally(local: Local, x: Array) -> list[Array]:
 @rule(*_COMBINE)
 def _running(op: Op) -> Rule:
     dims = every_dim(op.inputs[0])
+    if op.name not in ("cummax", "cummin") and not holds_partial_sums(op.outputs[0].dtype):
+        return make_rule(op, [dims], [dims], replicated=[op.params["axis"]])
     return make_rule(op, [dims], [dims], exchanged=[op.params["axis"]], local=_run_locally, padded=_run_over_rows)
 
 

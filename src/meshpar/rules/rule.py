@@ -13,7 +13,6 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
 from meshpar.graph.evaluate import evaluate
@@ -22,7 +21,7 @@ from meshpar.layout.grid import Axes, Grid, Shape
 from meshpar.layout.layout import Choice, Layout, Partial, Placement, Split, SplitFactor, axes_on, local_shape
 from meshpar.mesh import ProcessMesh
 from meshpar.spmd.count import trace_on_device
-from meshpar.spmd.device import Device, zero_bits
+from meshpar.spmd.device import Device, holds, zero_bits
 from meshpar.spmd.manual import apply_on
 
 Dims = tuple[tuple[int, ...], ...]
@@ -290,7 +289,7 @@ def make_rule(
     numbers: dict[Hashable, int] = {}
     sizes: list[int] = []
     unsplit, reduced = set(), {**dict.fromkeys(summed, Partial.SUM), **(reduced or {})}
-    if reduced and any(value.dtype == jnp.float8_e8m0fnu for value in outputs):
+    if reduced and not all(holds(value.dtype, 0) for value in outputs):
         replicated, reduced = [*replicated, *reduced], {}  # This type has no zero for the other devices to add.
 
     def factor(label: Hashable, size: int) -> int:

@@ -133,17 +133,23 @@ def flip_negatives(bits: Array) -> Array:
     return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
+def holds(dtype: Any, number: float) -> bool:
+    """Whether a type has this number. The narrow floats may have no infinity, and `float8_e8m0fnu` has no zero."""
+    return not jnp.issubdtype(dtype, jnp.floating) or float(np.asarray(number, np.float32).astype(dtype)) == number
+
+
 def zero_bits(shape: Sequence[int], dtype: Any) -> Array:
-    """What a device adds to a sum that has one term. That is zero, in the types that have one."""
+    """What a device gives to a sum that has one term, and so is summed as bits. It is zero if the type has one."""
     return lax.full(shape, np.zeros((), dtype) if isinstance(dtype, np.dtype) else 0, dtype)
 
 
 def identity(reduction: Partial, dtype: Any) -> np.ndarray:
-    """The value that leaves others unchanged under `reduction`."""
-    if reduction == Partial.SUM or dtype == jnp.bool:
-        return np.asarray(reduction == Partial.MIN).astype(dtype)
+    """The value that leaves others unchanged under `reduction`. A type with no zero is only ever summed as bits."""
+    if reduction == Partial.SUM:
+        return np.zeros((), dtype)
+    if dtype == jnp.bool:
+        return np.asarray(reduction == Partial.MIN)
     if jnp.issubdtype(dtype, jnp.integer):
         return np.asarray(jnp.iinfo(dtype).min if reduction == Partial.MAX else jnp.iinfo(dtype).max, dtype)
-    infinity = np.asarray(np.inf).astype(dtype)
-    highest = infinity if np.isinf(infinity) else np.asarray(jnp.finfo(dtype).max)  # FP8 may have no infinity.
-    return np.asarray(-highest if reduction == Partial.MAX else highest, dtype)
+    lowest, highest = (-np.inf, np.inf) if holds(dtype, np.inf) else (jnp.finfo(dtype).min, jnp.finfo(dtype).max)
+    return np.asarray(lowest if reduction == Partial.MAX else highest, dtype)

@@ -27,7 +27,7 @@ def callback_inside(control: Op) -> str | None:
     if control.name == SCAN:
         guarded = (op for op in inside if op.name in (COND, WHILE) and holds_callback(op))
         if guard := next(guarded, None):
-            return f"its rows would have to go alike through {guard}, which holds a callback; move the callback out"
+            return f"it holds {guard}, whose callback only some rows may reach; move the callback out of that"
         inside = [op for op in inside if not (is_pure_callback(op) and op.inputs)]
     if callback := next(filter(is_callback, inside), None):
         return f"it holds {callback}, which must run as often as on one device; move the callback out of it"
