@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -68,14 +69,14 @@ def by_row(fn: Callable[..., Sequence[Any]], operands: Sequence[Any], has_rows: 
 
 
 def _over_rows(
-    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, inner: Inner
+    _: Any, operands: Sequence[Any], dims: Sequence[int | None], *, inner: Inner
 ) -> tuple[list[Any], Sequence[int | None]]:
     leading = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims)]
     has_rows, count = [dim is not None for dim in dims], len(inner.op.outputs)
     if not any(has_rows):
-        if not is_callback(inner.op):
-            return _row_p.bind(*operands, inner=inner), [None] * count
-        leading[0], has_rows[0] = lax.broadcast(leading[0], [axis.size]), True  # Each row makes its own call.
+        # One call serves all rows, as XLA arranges for a loop on one device. Any other op may meet a second `vmap`.
+        bind = inner.op.bind if is_callback(inner.op) else partial(_row_p.bind, inner=inner)
+        return bind(*operands), [None] * count
     return mapped_p.bind(*leading, inner=inner, has_rows=tuple(has_rows)), [0] * count
 
 

@@ -28,7 +28,7 @@ def callback_inside(control: Op) -> str | None:
         guarded = (op for op in inside if op.name in (COND, WHILE) and holds_callback(op))
         if guard := next(guarded, None):
             return f"it holds {guard}, whose callback only some rows may reach; move the callback out of that"
-        inside = [op for op in inside if not (is_pure_callback(op) and op.inputs)]
+        inside = [op for op in inside if not is_pure_callback(op)]
     if callback := next(filter(is_callback, inside), None):
         return f"it holds {callback}, which must run as often as on one device; move the callback out of it"
     return None

@@ -93,7 +93,7 @@ class _Rows:
 
     def _can_batch(self, op: Op) -> bool:
         """No spelling here has spare rows, so a pure callback can be a mapped op, which calls once for each row."""
-        return (is_pure_callback(op) and bool(op.inputs) and not op.site.manual) or can_be_batched(op, self._rules)
+        return (is_pure_callback(op) and not op.site.manual) or can_be_batched(op, self._rules)
 
     def respelling(self, op: Op) -> Respelling | None:
         if op.name != SCAN:
