@@ -8,6 +8,7 @@ a context for each layer, such as a stage, and `check` hands further options to 
 import contextlib
 import functools
 import math
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from host import VMAP_METHODS, assert_same_calls, on_host, printed, through_buffers, through_io
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from jax import lax
@@ -43,7 +45,7 @@ class Given(NamedTuple):
     dim: int
     n: int
     inner: Callable
-    """Another layer, for control flow."""
+    """Another layer, for control flow. It takes an activation and a weight, and may take other ids."""
     split_late: Callable
     """Annotates a value of the activation's shape as whole, and then as split."""
 
@@ -366,6 +368,77 @@ CONTROL = {
 }
 
 
+def _call(x, g):
+    """Most are pure, since no effect keeps the passes away from those."""
+    others = {7: printed, 8: through_io, 9: functools.partial(through_io, ordered=True), 10: through_buffers}
+    return others[g.n](x) if g.n in others else on_host(x, VMAP_METHODS[g.n % len(VMAP_METHODS)])
+
+
+def _one_example(x, ids, g):
+    return g.inner(x[None], g.w, ids[None])[0]
+
+
+def _calls_by_example(x, g):
+    return lax.map(lambda pair: _call(_one_example(*pair, g), g), (x, g.ids))
+
+
+def _calls_by_row(x, g):
+    rows = g.inner(x, g.w).swapaxes(0, g.dim)
+    return lax.map(lambda row: _call(row, g), rows).swapaxes(0, g.dim)
+
+
+def _calls_in_a_total(x, g):
+    def add(total, pair):
+        called = _call(_one_example(*pair, g), g)
+        return total + called, called
+
+    total, stacked = lax.scan(add, jnp.zeros_like(x[0]), (x, g.ids), reverse=g.n % 2 == 1)
+    return stacked if g.dim else x + total / len(x)
+
+
+def _calls_in_a_branch(x, g):
+    def one(pair):
+        return lax.cond(pair[1][0] > 1, lambda x: _call(x, g), jnp.cos, _one_example(*pair, g))
+
+    return lax.map(one, (x, g.ids))
+
+
+def _calls_in_a_while(x, g):
+    """Under `vmap` the loop is masked, and one device too calls for the rows that are done."""
+
+    def one(x, ids):
+        advance = lambda state: (state[0] + 1, on_host(state[1], VMAP_METHODS[1 + g.n % 4]))  # noqa: E731
+        return lax.while_loop(lambda state: state[0] < 2, advance, (ids[0], x))[1]
+
+    frozen = lax.stop_gradient(g.inner(x, g.w))
+    return x + (jax.vmap(one)(frozen, g.ids) if g.n % 2 else lax.map(lambda pair: one(*pair), (frozen, g.ids)))
+
+
+def _calls_on_weights(x, g):
+    def layer(x, w):
+        return g.inner(x, w + _call(lax.stop_gradient(w), g) / 4)
+
+    if g.n % 3 == 0:
+        return lax.cond(g.w[0, 0] > -99, layer, lambda x, _: x, x, g.w)
+    return layer(x, g.w) if g.n % 3 == 1 else lax.scan(lambda x, w: (layer(x, w), None), x, jnp.stack([g.w, g.w.T]))[0]
+
+
+CALLBACKS = {
+    "call": lambda x, g: _call(g.inner(x, g.w), g),
+    "call under vmap": lambda x, g: jax.vmap(lambda x: on_host(x, VMAP_METHODS[1 + g.n % 4]))(g.inner(x, g.w)),
+    "calls by example": _calls_by_example,
+    "calls by row": _calls_by_row,
+    "calls in a total": _calls_in_a_total,
+    "calls in a branch": _calls_in_a_branch,
+    "calls in a while": _calls_in_a_while,
+    "calls on weights": _calls_on_weights,
+    "calls in layers": lambda x, g: lax.scan(
+        lambda x, w: (_calls_by_row(x, g._replace(w=w)), None), x, jnp.stack([g.w, g.w.T])
+    )[0],
+}
+"""Each holds another layer, and calls the host. `check_calls` compares those calls with one device's."""
+
+
 @dataclass(frozen=True)
 class Layer:
     name: str
@@ -385,8 +458,8 @@ class Layer:
 
     def __call__(self, x, w, ids, key):
         w = w if self.weight_spec is None else mp.shard_tensor(w, self.weight_spec)
-        given = Given(w, ids, key, self.dim, self.n, lambda x, w: self.inner(x, w, ids, key), self.split_late)
-        y = (LAYERS | PIPELINED | CONTROL)[self.name](x, given)
+        given = Given(w, ids, key, self.dim, self.n, lambda x, w, ids=ids: self.inner(x, w, ids, key), self.split_late)
+        y = (LAYERS | PIPELINED | CONTROL | CALLBACKS)[self.name](x, given)
         y = jnp.tanh(y) + x / 2 if self.n % 3 == 1 else y
         return y if self.spec is None else mp.shard_tensor(y, self.spec)
 
@@ -431,14 +504,29 @@ class Program:
         return step
 
 
+@contextlib.contextmanager
+def _step(program, function, **options):
+    mesh = mp.ProcessMesh.grid(**program.mesh)
+    with warnings.catch_warnings(), poisoned_padding():
+        warnings.filterwarnings("ignore", module="random_programs|host")  # random annotations are often wasteful
+        yield mp.jit(function, mesh, specs=program.specs, hardware=program.hardware, **options)
+
+
 def check(program, function=None, **options):
     function, args = function or program.function(), program.arguments()
-    step = mp.jit(
-        function, mp.ProcessMesh.grid(**program.mesh), specs=program.specs, hardware=program.hardware, **options
-    )
-    with warnings.catch_warnings(), poisoned_padding():
-        warnings.filterwarnings("ignore", module="random_programs")  # random annotations are often wasteful
+    with _step(program, function, **options) as step:
         _assert_plain(step(*args), function, args)
+
+
+def check_calls(program, function=None, pipeline=None):
+    """The host sees what it sees on one device. Only a pipeline may refuse, and must name the line."""
+    function = function or program.function()
+    with _step(program, function, pipeline=pipeline) as step:
+        try:
+            assert_same_calls(step, function, *program.arguments())
+        except mp.ShardingError as error:
+            if pipeline is None or not re.search(r"\.py:\d+", str(error)):
+                raise
 
 
 def check_search(program):
@@ -482,13 +570,24 @@ def _layer(rng, shape, spec, coupling, depth=2):
     )
 
 
-def random_program(rng, coupling=True, meshes=MESHES, odd=False):
-    """With `odd`, sizes and specs are drawn with no regard to each other."""
+def _callback_layer(rng, shape, coupling):
+    """The layer inside may get one example, so it mixes none and has no annotation."""
+    inner = Layer("matmul", 1, 0) if rng.random() < 0.4 else _layer(rng, shape, lambda _: None, False)
+    layer = Layer(rng.choice(list(CALLBACKS)), rng.randrange(0 if coupling else 1, 3), rng.randrange(11), inner)
+    is_wrapped = layer.n < 7 and rng.random() < 0.3  # JAX takes no effect under `checkpoint`.
+    return Layer(rng.choice(["checkpoint", "cond", "scan"]), 1, rng.randrange(7), layer) if is_wrapped else layer
+
+
+def random_program(rng, coupling=True, meshes=MESHES, odd=False, callbacks=False):
+    """With `odd`, sizes and specs are drawn with no regard to each other. With `callbacks`, a layer calls the host."""
     mesh = dict(zip("abc", rng.choice(meshes)))
     sizes = (6, 12, 12, 24) if math.prod(mesh.values()) % 3 == 0 else (4, 8, 8, 12, 16)
     shape = tuple(rng.choice(ODD_SIZES if odd and rng.random() < 0.7 else sizes) for _ in range(3))
     spec = functools.partial(_spec, rng, mesh=mesh, odd=odd)
     layers = tuple(_layer(rng, shape, spec, coupling) for _ in range(rng.randint(1, 4)))
+    if callbacks:
+        at = rng.randrange(len(layers))
+        layers = (*layers[:at], _callback_layer(rng, shape, coupling), *layers[at + 1 :])
     shapes = {"batch/x": shape, "batch/ids": shape[:2], **{f"weights/{i}": shape[2:] * 2 for i in range(len(layers))}}
     specs = {path: spec(s) for path, s in shapes.items() if path == "batch/x" or rng.random() < 0.5}
     for path in ("weights", "moments"):
@@ -509,10 +608,10 @@ def _hardware(rng):
     return mp.Hardware(rng.choice(["h100", "v5e"]), memory=memory, domain=rng.choice([1, 2, 2, 3, 4, 4, 8]), **speeds)
 
 
-def random_pipeline(rng, odd=False):
+def random_pipeline(rng, odd=False, callbacks=False):
     """A program with a matmul in every stage, its function, and a pipeline for it."""
     ranks, virtual, microbatches = rng.choice([1, 2, 2, 4]), rng.choice([1, 1, 2]), rng.choice([1, 2, 3, 4])
-    program = random_program(rng, False, [m for m in [*MESHES, (1,)] if math.prod(m) * ranks <= 8], odd)
+    program = random_program(rng, False, [m for m in [*MESHES, (1,)] if math.prod(m) * ranks <= 8], odd, callbacks)
     stages, overlap = ranks * virtual, rng.choice([1, 1, 2])
     rows = math.lcm(program.shape[0], math.prod(program.mesh.values()) * microbatches * overlap)
     rows = program.shape[0] if odd else rows

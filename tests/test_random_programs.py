@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from hypothesis import given, seed, settings
 from jax import lax
-from random_programs import SETTINGS, Layer, Program, check, check_search, pipelines, programs
+from random_programs import SETTINGS, Layer, Program, check, check_calls, check_search, pipelines, programs
 
 import meshpar as mp
 from helpers import assert_close, normal, plain
@@ -29,6 +29,13 @@ def test_random_program_equals_one_device(program):
 def test_random_pipeline_equals_the_full_batch(drawn):
     program, function, pipeline = drawn
     check(program, function, pipeline=pipeline)
+
+
+@seed(0)
+@settings(SETTINGS, max_examples=6)
+@given(programs(odd=True, callbacks=True).map(lambda program: (program,)) | pipelines(callbacks=True))
+def test_random_callbacks_see_what_they_see_on_one_device(drawn):
+    check_calls(*drawn)
 
 
 @seed(1)
