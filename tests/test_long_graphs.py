@@ -31,8 +31,9 @@ def carried(fn):
     return step
 
 
-def strongly_typed(x):
-    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=False, sharding=None)
+def recast(x):
+    """Only whether its type is weak changes."""
+    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=not x.weak_type, sharding=None)
 
 
 def regrouped(w, batch):
@@ -42,7 +43,7 @@ def regrouped(w, batch):
 
 STEPS = {
     "terms of a total": carried(lambda total: total + 1),
-    "casts of a carry": carried(strongly_typed),
+    "casts of a carry": carried(recast),
     "reshapes of the batch": regrouped,
     "transposes of the batch": lambda w, batch: repeated(jnp.transpose, batch, LONG) @ w,
     "a long scale": lambda w, batch: chunked(w, batch, repeated(jnp.sin, jnp.full((8, 4), w[0, 0]), LONG)),

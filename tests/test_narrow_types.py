@@ -52,7 +52,8 @@ def test_a_type_with_no_zero(rows):
 
 
 def test_sums_that_saturate_keep_their_order():
-    check(lambda x: [OPS[name](x) for name in OPS if "total" in name], (2 * POWERS).astype(jnp.float4_e2m1fn))
+    x = np.float32([4, 4, 4, 4, -4, -4, -4, 2])[:, None].astype(jnp.float4_e2m1fn)
+    check(lambda x: [OPS[name](x) for name in OPS if "total" in name], x)
 
 
 def test_a_matmul_of_scales_is_still_shared_out():
