@@ -4,7 +4,7 @@ import jax
 import pytest
 from hypothesis import given, seed, settings
 from random_functions import check_function, functions
-from random_programs import SETTINGS, check, pipelines, programs
+from random_programs import SETTINGS, check, check_calls, pipelines, programs
 from rule_cases import CASES
 from rule_checks import check_padding, check_rules
 
@@ -32,6 +32,16 @@ def test_round_of_random_pipelines(number, odd):
         check(*drawn[:2], pipeline=drawn[2])
 
     seed(number)(settings(SETTINGS, max_examples=ROUND)(given(pipelines(odd=odd))(run)))()
+
+
+@EVEN_AND_ODD
+@pytest.mark.parametrize("number", range(1, 1 + PIPELINES // ROUND))
+def test_round_of_random_callbacks(number, odd):
+    def run(drawn):
+        check_calls(*drawn)
+
+    drawn = programs(odd=odd, callbacks=True).map(lambda program: (program,)) | pipelines(odd=odd, callbacks=True)
+    seed(number)(settings(SETTINGS, max_examples=ROUND)(given(drawn)(run)))()
 
 
 @pytest.mark.parametrize("number", range(1, 1 + FUNCTIONS // ROUND))

@@ -46,7 +46,7 @@ def warning_of(call):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         result = call()
-    return result, " ".join(str(one.message) for one in caught if "mp.experts at" in str(one.message))
+    return result, " ".join(str(one.message) for one in caught if one.category is mp.ShardingWarning)
 
 
 def check(fn, args=None, **options):
@@ -91,6 +91,7 @@ CASES = {
     "a map over experts": (on_weights(lambda w: lax.map(jnp.tanh, w)), SPREAD, ""),
     "the rows' gradient clipped": (after(CLIP), SPREAD, ""),
     "a kernel in blocks": (after(in_blocks_of_four), SPREAD, ""),
+    "a kernel on the weights": (on_weights(in_blocks_of_four), SPREAD, ""),
     "a kernel with a rule": (after(softmax_by_rows), SPREAD, ""),
     "a shared expert": (grouped("shared expert"), ALL_EXPERTS, r"slice at \S+ tells the experts apart by their place"),
     "a neighbour's weights": (grouped("next expert"), ALL_EXPERTS, "gather"),

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, seed, settings
 from jax import lax
 from random_functions import check_function, functions
-from random_programs import SETTINGS, Layer, Program, check, check_search, pipelines, programs
+from random_programs import SETTINGS, Layer, Program, check, check_calls, check_search, pipelines, programs
 
 import meshpar as mp
 from helpers import assert_close, normal, plain
@@ -37,6 +37,13 @@ def test_random_pipeline_equals_the_full_batch(drawn):
 @given(functions())
 def test_random_expert_or_ruled_function_is_right_or_refused(drawn):
     check_function(drawn)
+
+
+@seed(0)
+@settings(SETTINGS, max_examples=6)
+@given(programs(odd=True, callbacks=True).map(lambda program: (program,)) | pipelines(callbacks=True))
+def test_random_callbacks_see_what_they_see_on_one_device(drawn):
+    check_calls(*drawn)
 
 
 @seed(1)

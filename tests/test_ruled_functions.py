@@ -210,3 +210,13 @@ def test_an_effect_happens_once_on_whole_values(kernel):
 def test_nothing_is_promoted():
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         assert not check(trained(mp.shard_op(lambda x, w: fused_softmax(x @ w), rule=BY_ROWS)), normal(5, 4), W)
+
+
+def test_a_primitive_in_a_branch_gets_only_the_rows_that_take_it():
+    seen, kernel_p = [], Primitive("recorded")
+    kernel_p.def_abstract_eval(lambda x: x)
+    call = mlir.lower_fun(functools.partial(on_host, lambda x: recorded(seen, x)), False)
+    mlir.register_lowering(kernel_p, lambda context, x: call(context, x))
+    mp.register_rule(kernel_p, "_ -> _")
+    check(lambda x: lax.map(lambda row: lax.cond(row[0] > 0, kernel_p.bind, lambda row: row, row), x), X)
+    assert seen and all(row[0] > 0 for row in seen)

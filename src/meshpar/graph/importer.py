@@ -105,6 +105,7 @@ class _Importer:
             "shard_map": self._shard_map,
             "custom_partitioning": self._partitioned,
             "composite": self._composite,
+            "one_row": self._one_row,
             "call_hi_primitive": self._expansion,
             **dict.fromkeys(("sharding_constraint", "reshard", "device_put"), self._constraint),
         }
@@ -224,6 +225,10 @@ class _Importer:
 
     def _composite(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
         return self._inline(compat.composite_body(eqn.params), inputs, site, ops)
+
+    def _one_row(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
+        """An op that `batchable` wrapped, and that no `vmap` then reached."""
+        return self._inline(self._retraced(eqn.params["inner"].op.bind, eqn, site), inputs, site, ops)
 
     def _expansion(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
         """An op that JAX itself defines by other ops, such as `searchsorted`."""

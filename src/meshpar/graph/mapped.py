@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from meshpar.graph.callbacks import is_callback
 from meshpar.graph.evaluate import apply, at_site, evaluate
 from meshpar.graph.ir import ANNOTATION, MAPPED, Block, Op
 
@@ -38,7 +40,9 @@ def batchable(block: Block, kernels: Container[Op] = ()) -> Callable[..., list[A
     """
     # JAX batches control flow after it has traced it, which is too late to learn that it cannot.
     # And where it batches `ragged_dot` at all, its back ends may not take the result.
-    stubborn = {op for op in block.walk() if op.primitive and op.inputs and (op in kernels or not _takes_vmap(op))}
+    # A callback's `vmap_method` would show the host other shapes than the program has.
+    ops = (op for op in block.walk() if op.primitive and op.inputs)
+    stubborn = {op for op in ops if op in kernels or is_callback(op) or not _takes_vmap(op)}
 
     def run(op: Op, operands: list[Any]) -> Sequence[Any]:
         with contextlib.suppress(NotImplementedError):
@@ -68,11 +72,16 @@ def by_row(fn: Callable[..., Sequence[Any]], operands: Sequence[Any], has_rows: 
     return lax.map(one, [x if own else None for x, own in zip(operands, has_rows)])
 
 
-def _over_rows(operands: Sequence[Any], dims: Sequence[int | None], *, inner: Inner) -> tuple[list[Any], list[int]]:
+def _over_rows(
+    _: Any, operands: Sequence[Any], dims: Sequence[int | None], *, inner: Inner
+) -> tuple[list[Any], Sequence[int | None]]:
     leading = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims)]
-    return mapped_p.bind(*leading, inner=inner, has_rows=tuple(dim is not None for dim in dims)), [0] * len(
-        inner.op.outputs
-    )
+    has_rows, count = [dim is not None for dim in dims], len(inner.op.outputs)
+    if not any(has_rows):
+        # One call serves all rows, as XLA arranges for a loop on one device. Any other op may meet a second `vmap`.
+        bind = inner.op.bind if is_callback(inner.op) else partial(_row_p.bind, inner=inner)
+        return bind(*operands), [None] * count
+    return mapped_p.bind(*leading, inner=inner, has_rows=tuple(has_rows)), [0] * count
 
 
 def _types(*operands: Any, inner: Inner, has_rows: Sequence[bool] = ()) -> list[Any]:
@@ -85,7 +94,7 @@ def _run(*operands: Any, inner: Inner, has_rows: Sequence[bool]) -> list[Any]:
 
 
 _row_p.def_abstract_eval(_types)
-batching.primitive_batchers[_row_p] = _over_rows
+batching.fancy_primitive_batchers[_row_p] = _over_rows
 mlir.register_lowering(_row_p, mlir.lower_fun(lambda *operands, inner: inner.op.bind(*operands)))
 mapped_p.def_abstract_eval(_types)
 mapped_p.def_impl(_run)

@@ -202,4 +202,4 @@ def _known_factors(forward: Forward) -> list[Factors]:
 def _is_costly(eqn: Any) -> bool:
     name = eqn.primitive.name
     is_product = any(word in name for word in ("dot", "conv_general", "attention"))
-    return is_product or name in ("pallas_call", "ffi_call", "shard_op", "sort", "while")
+    return is_product or name in ("pallas_call", "ffi_call", "pure_callback", "shard_op", "sort", "while")

@@ -66,6 +66,7 @@ def _register(primitive: Primitive | str, text: str | Callable[..., str], subjec
             "padded": functools.partial(_bind_on_rows, left, right),
             "unpadded": unpadded,
         }
+        facts |= {"foreign": True, "once": op.effectful and not op.site.manual}
         return _from_factors(op, left, right, flops=flops, heavy=flops is not None, **facts)
 
 
@@ -161,7 +162,12 @@ def _kernel(op: Op) -> Rule:
     facts: dict[str, Any] = {"body": body, "flops": flops, "heavy": flops is not None, "communicates": communicates}
     names = names_in([*kernel.operands, *kernel.results]).keys()
     # A device that has only padding skips the call, and its collectives would wait for it.
-    facts |= {"check": check, "padded": call_on_rows, "unpadded": names if communicates else names - kernel.independent}
+    facts |= {
+        "foreign": True,
+        "check": check,
+        "padded": call_on_rows,
+        "unpadded": names if communicates else names - kernel.independent,
+    }
     whole = dict(op.params.get("whole", ()))
     return _from_factors(
         op, kernel.operands, kernel.results, list(whole), limit=next(iter(whole.values()), None), **facts
