@@ -4,7 +4,7 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
-QUICK := $(foreach name,control_flow docs processes custom_partitioning,tests/test_$(name).py)
+QUICK := $(foreach name,graph/test_control_flow project/test_docs runtime/test_processes rules/test_custom_partitioning,tests/$(name).py)
 
 .PHONY: demo test test-cuda12 test-tpu test-newest test-install fuzz lint format bench bench-h100 bench-tpu notebooks
 
@@ -24,13 +24,13 @@ test-newest:
 # The tests that need an accelerator. `make test` includes them where there is a GPU.
 test-cuda12 test-tpu: test-%: .venv-%/.installed
 	$(<D)/bin/python -m pip install --disable-pip-version-check --quiet pytest
-	$(<D)/bin/python -m pytest -m accelerator tests/test_accelerator.py
+	$(<D)/bin/python -m pytest -m accelerator tests/runtime/test_accelerator.py
 
 test-install:
 	PYTHON=$(PYTHON) .ci/install
 
 fuzz: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 2 tests/fuzz.py tests/fuzz_traffic.py tests/fuzz_attention.py $(ARGS)
+	$(BIN)/python -m pytest -n 2 tests/fuzz/fuzz_*.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -46,10 +46,10 @@ class Times:
     def seconds(self) -> float:
         return self.compute + self.exposed.total()
 
-    def add(self, inner: Times, turns: int) -> None:
-        self.compute += turns * inner.compute
-        self.sending.update({kind: turns * seconds for kind, seconds in inner.sending.items()})
-        self.exposed.update({kind: turns * seconds for kind, seconds in inner.exposed.items()})
+    def add(self, inner: Times, iterations: int) -> None:
+        self.compute += iterations * inner.compute
+        self.sending.update({kind: iterations * seconds for kind, seconds in inner.sending.items()})
+        self.exposed.update({kind: iterations * seconds for kind, seconds in inner.exposed.items()})
 
 
 def replay(text: str, rates: Rates = H100) -> Times:

@@ -141,8 +141,10 @@ def rotary_frequencies(settings, head_dim):
     frequencies = rope.get("rope_theta", 1e4) ** (-np.arange(0, head_dim, 2) / head_dim)
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "llama3":  # Slow pairs are slowed by `factor`, fast ones are kept, and those between get a blend.
-        turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
-        frequencies *= np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
+        iterations = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
+        frequencies *= np.interp(
+            iterations, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1]
+        )
     elif kind != "default":
         raise ValueError(f"its rope scaling is {kind!r}, and this Llama has only 'default' and 'llama3'")
     return tuple(frequencies.tolist())

@@ -3,15 +3,13 @@
 from meshpar.annotate.shard import shard_tensor
 from meshpar.annotate.spread import Spread
 from meshpar.errors import ShardingError, ShardingWarning
-from meshpar.experts.api import experts
 from meshpar.hardware.hardware import Hardware
 from meshpar.jit import jit
-from meshpar.kernels.rule import register_rule
-from meshpar.kernels.shard_op import shard_op
 from meshpar.layout.dist_attr import DistAttr
 from meshpar.layout.spec import ANY
 from meshpar.mesh import Group, ProcessMesh, Topology
 from meshpar.ops.attention.api import attention
+from meshpar.ops.experts.api import experts
 from meshpar.pipeline.config import Pipeline
 from meshpar.pipeline.partition.labels import stage
 from meshpar.pipeline.per_microbatch import per_microbatch
@@ -19,6 +17,8 @@ from meshpar.pipeline.schedule.schedule import Schedule
 from meshpar.pipeline.segment import segment
 from meshpar.report.plan import Plan
 from meshpar.search.api import search
+from meshpar.user_rules.rule import register_rule
+from meshpar.user_rules.shard_op import shard_op
 from meshpar.verify.compare import verify
 
 __all__ = [

@@ -8,37 +8,33 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from meshpar import compat
+from meshpar.analysis.annotated import AnnotatedStep
+from meshpar.analysis.strategy_graph import Boundary
 from meshpar.annotate.patterns import Leaf
 from meshpar.annotate.primitive import Annotation, Role
 from meshpar.annotate.trees import is_under
 from meshpar.cost.estimate import Estimate
 from meshpar.errors import ShardingError
-from meshpar.experts.spread import spread_experts
 from meshpar.graph.copying import copy_block
 from meshpar.graph.ir import ANNOTATION, Block
 from meshpar.hardware.hardware import Hardware
-from meshpar.kernels.checks import Disproved
-from meshpar.kernels.rule import keep_whole
 from meshpar.layout.grid import Grid
 from meshpar.layout.spec import ANY, Spec
 from meshpar.mesh import ProcessMesh
-from meshpar.passes.ffts import take_ffts_apart
-from meshpar.passes.in_place import keep_rows_in_place
-from meshpar.passes.maps import share_out_maps
-from meshpar.passes.padding import pad
-from meshpar.passes.split_counts import resolve_split_counts
+from meshpar.passes import order
 from meshpar.pipeline.build import Pipelined, pipeline_grid, pipelines
 from meshpar.pipeline.config import Pipeline
 from meshpar.pipeline.partition.batch import batch_params
 from meshpar.planner.complete import complete
 from meshpar.planner.completion import Completion
-from meshpar.planner.strategy_graph import Boundary
 from meshpar.rules import Rules
 from meshpar.source import Line
 from meshpar.trace.arguments import annotated_leaves
 from meshpar.trace.call import Call
 from meshpar.trace.results import pair_new_state, pair_state
 from meshpar.trace.tracing import Traced, output_annotations
+from meshpar.user_rules.checks import Disproved
+from meshpar.user_rules.rule import keep_whole
 
 
 @dataclass(frozen=True)
@@ -115,30 +111,24 @@ def _plan(traced: Traced, config: Config, disproved: Mapping[Hashable, str]) -> 
     block, boundary = copy_block(traced.block), Boundary(leaves, outputs, state, reused)
     boundary.new_state = {} if pipeline else pair_new_state(traced)
     keep_whole(block, disproved)
-    resolve_split_counts(block, boundary, grid, rules)
+    step = AnnotatedStep(block, boundary, grid, rules, batch_params(block, batch))
+    for annotate in order.ANNOTATING:
+        annotate(step)
     _revise(block, boundary, config.revise, traced.line)
-    warnings = spread_experts(block, boundary, batch_params(block, batch), grid, rules)
-    if not pipeline:  # A pipeline shares them out among its microbatches.
-        share_out_maps(block, boundary, grid, rules)
-    take_ffts_apart(block, boundary, grid, rules)
-    keep_rows_in_place(block, boundary, grid, rules)
+    for run in (*order.SHARDING, *(() if pipeline else order.PADDING)):
+        run(step)
+    warnings = step.warnings
     if not pipeline:
-        pad(block, boundary, (), grid, rules)
-        return Planned(
-            traced,
-            config,
-            block,
-            boundary,
-            None,
-            complete(block, boundary, grid, rules, config.hardware, config.excluded),
-            warnings,
-        )
+        completion = complete(step, config.hardware, config.excluded)
+        return Planned(traced, config, block, boundary, None, completion, warnings)
     tried = []
     with _explained_by([*warnings, *(f"{reason}." for reason in disproved.values())]):
         for pipelined in pipelines(block, boundary, batch, pipeline, config.hardware, grid, rules):
-            completion = complete(pipelined.block, boundary, grid, rules, config.hardware, config.excluded)
+            completion = complete(
+                AnnotatedStep(pipelined.block, boundary, grid, rules), config.hardware, config.excluded
+            )
             tried.append(Planned(traced, config, pipelined.plain, boundary, pipelined, completion, warnings))
-            if not pipelined.has_leaner or _shortfall(tried[-1]) <= 0:
+            if not pipelined.has_smaller or _shortfall(tried[-1]) <= 0:
                 break
     return min(tried, key=_shortfall) if tried[1:] else tried[0]
 

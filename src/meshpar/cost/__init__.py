@@ -1,1 +1,1 @@
-"""What things cost: the prices that planning minimises, and the estimate of a finished program."""
+"""What things cost: the costs that planning minimises, and the estimate of a finished program."""

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import cast
 
 from meshpar.cost.fusion import local_bytes
-from meshpar.cost.memory import Holdings, holdings
+from meshpar.cost.liveness import Liveness, liveness
 from meshpar.cost.replay import Replayer, Timeline
 from meshpar.cost.traffic import Collective, CollectiveGroup, collectives, grouped
 from meshpar.cost.work import Work, busiest_flops, share_of_rows, useful_flops, work
@@ -69,8 +69,8 @@ class Estimate:
         return sum(local_bytes(buffer, self.grid.sizes) for buffer in self.program.params)
 
     @cached_property
-    def held(self) -> Holdings:
-        return holdings(self.program, self.grid.sizes, self._reused)
+    def held(self) -> Liveness:
+        return liveness(self.program, self.grid.sizes, self._reused)
 
     @property
     def peak_memory(self) -> int:

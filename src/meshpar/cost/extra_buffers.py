@@ -42,7 +42,7 @@ def gathered_aside(program: Program, sizes: Sizes) -> Iterator[Buffer]:
 
 
 def scattered_late(run: Run) -> frozenset[Buffer]:
-    """A scan scatters a layer's gradients during the next turn, to hide the time. These are the unscattered ones."""
+    """A scan scatters a layer's gradients in the next iteration, to hide the time. These are the unscattered ones."""
     if run.op.name != SCAN:
         return frozenset()
     (body,) = run.regions

@@ -21,7 +21,7 @@ _ALL_REDUCE_LATENCY = 1.5
 """An all-reduce goes round twice in one launch."""
 
 
-class Tariff(NamedTuple):
+class LatencyBandwidth(NamedTuple):
     latency: float
     per_byte: float
     """Each byte that a device sends takes these seconds."""
@@ -29,17 +29,17 @@ class Tariff(NamedTuple):
     """This share of the bytes leaves its domain."""
 
 
-def tariff_of(chip: Chip, devices: int, kind: str, size: int, domains: int) -> Tariff:
+def latency_bandwidth_of(chip: Chip, devices: int, kind: str, size: int, domains: int) -> LatencyBandwidth:
     """For a group of `size` that lies in `domains` domains, in a mesh of `devices`."""
     members, rounds = size / domains, _ALL_REDUCE_LATENCY if kind == ALL_REDUCE else 1
     inside = 1 / _link_rate(chip, devices, kind, members)
     if domains == 1:
-        return Tariff(rounds * chip.family.link_latency, inside, 0.0)
+        return LatencyBandwidth(rounds * chip.family.link_latency, inside, 0.0)
     # In an all-to-all every device sends most of its bytes out by itself, so the shares do not add up.
     across = {PERMUTE: 1.0, ALL_TO_ALL: (size - members) / (size - 1)}.get(kind, 1 / members)
     outside = across / (chip.network * chip.efficiency.network)
     latency = rounds * chip.family.network_latency * (1 if kind == PERMUTE else math.log2(domains))
-    return Tariff(latency, max(outside, inside * (members > 1)), across)
+    return LatencyBandwidth(latency, max(outside, inside * (members > 1)), across)
 
 
 def _link_rate(chip: Chip, devices: int, kind: str, members: float) -> float:
@@ -69,19 +69,19 @@ class Network:
         self._chip, self._grid = chip_of(hardware), grid
         ranks = np.reshape(grid.mesh.process_ids, [grid.sizes[axis] for axis in grid.devices])
         self._domain_of = ranks // hardware.domain
-        self._tariffs: dict[tuple[str, Axes], Tariff] = {}
+        self._known: dict[tuple[str, Axes], LatencyBandwidth] = {}
         self.inner: Axes = tuple(axis for axis in grid.devices if self._domains((axis,)) == 1)
         """The groups along these axes stay inside a domain."""
 
     def seconds(self, kind: str, axes: Axes, sent: float) -> float:
-        latency, per_byte, _ = self.tariff(kind, axes)
+        latency, per_byte, _ = self.latency_bandwidth(kind, axes)
         return latency + sent * per_byte if sent else 0.0
 
-    def tariff(self, kind: str, axes: Axes) -> Tariff:
-        if (kind, axes) not in self._tariffs:
+    def latency_bandwidth(self, kind: str, axes: Axes) -> LatencyBandwidth:
+        if (kind, axes) not in self._known:
             group = self._grid.size(axes), self._domains(axes)
-            self._tariffs[kind, axes] = tariff_of(self._chip, self._grid.mesh.size, kind, *group)
-        return self._tariffs[kind, axes]
+            self._known[kind, axes] = latency_bandwidth_of(self._chip, self._grid.mesh.size, kind, *group)
+        return self._known[kind, axes]
 
     def _domains(self, axes: Axes) -> int:
         """The most domains that a group along `axes` lies in."""

@@ -18,7 +18,7 @@ from meshpar.cost.kernels import Access, accesses
 from meshpar.cost.network import Network
 from meshpar.cost.roofline import Roofline
 from meshpar.graph.ir import CHECKPOINT, COND
-from meshpar.graph.ports import ports, turns
+from meshpar.graph.ports import iterations, ports
 from meshpar.hardware.hardware import Hardware, chip_of
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import Partial
@@ -29,14 +29,14 @@ COMPUTE, COMMUNICATION, BUBBLE = "compute", "communication", "bubble"
 
 
 class Event(NamedTuple):
-    """An instruction on one stream; or, with `inner`, `turns` runs of a region on both."""
+    """An instruction on one stream; or, with `inner`, `iterations` runs of a region on both."""
 
     stream: str
     name: str
     instr: Instruction
     seconds: float
     inner: Timeline | None = None
-    turns: int = 1
+    iterations: int = 1
     rank: int | None = None
     """Only the devices at this coordinate of the MPMD axes run it."""
 
@@ -55,9 +55,9 @@ class Timeline:
 
     def count(self, event: Event, share: float = 1.0) -> None:
         if inner := event.inner:
-            self.compute += share * event.turns * inner.compute
-            self.sending += share * event.turns * inner.sending
-            self.bubble += share * event.turns * inner.bubble
+            self.compute += share * event.iterations * inner.compute
+            self.sending += share * event.iterations * inner.sending
+            self.bubble += share * event.iterations * inner.bubble
         elif event.stream == COMPUTE:
             self.compute += share * event.seconds
         else:
@@ -133,7 +133,7 @@ class Replayer:
             inner = self._pipeline(instr, instr.footprint)
             return [Event(COMPUTE, instr.op.name, instr, inner.seconds, inner)]
         if instr.regions:
-            inner, count = self._turn(instr), turns(instr.op)
+            inner, count = self._iteration(instr), iterations(instr.op)
             return [Event(COMPUTE, instr.op.name, instr, count * inner.seconds, inner, count)]
         self.kernel_seconds[instr] = seconds = self._roofline.seconds(instr.op, instr.flops, *access)
         sent = [self._sending(instr, transfer, transfer.times) for transfer, _ in instr.transfers]
@@ -147,14 +147,14 @@ class Replayer:
         seconds = self.network.seconds(transfer.kind, transfer.axes, transfer.bytes_sent)
         return Event(COMMUNICATION, transfer.kind, run, times * seconds)
 
-    def _turn(self, run: Run) -> Timeline:
-        """One turn of a loop, or the slowest branch of a `cond`."""
+    def _iteration(self, run: Run) -> Timeline:
+        """One iteration of a loop, or the slowest branch of a `cond`."""
         regions = list(map(self.timeline, run.regions))
         if run.op.name == COND:
             return max(regions, key=lambda branch: branch.seconds)
-        turn = regions.pop()
+        iteration = regions.pop()
         for test in regions:
-            turn.append(Event(COMPUTE, "test", run, test.seconds, test))
+            iteration.append(Event(COMPUTE, "test", run, test.seconds, test))
         # A light op writes its row of a stack in place, but what a matmul or a collective makes is copied there.
         body = run.regions[-1]
         unfused = {row for instr in body.instructions if needs_buffers(instr) for row in instr.results}
@@ -164,8 +164,8 @@ class Replayer:
             passes = 2 * (row in unfused) + (2 * _widening(row) - 1) * (run.results[i] in self._added_by_row)
             touched += passes * local_bytes(row, self._grid.sizes)
         if touched:
-            turn.append(Event(COMPUTE, "stack", run, touched * self._roofline.per_byte))
-        return turn
+            iteration.append(Event(COMPUTE, "stack", run, touched * self._roofline.per_byte))
+        return iteration
 
     def _pipeline(self, run: Run, footprint: Footprint) -> Timeline:
         self._added_by_row = footprint.added_by_row

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from meshpar.cost.network import Network
-from meshpar.graph.ports import turns
+from meshpar.graph.ports import iterations
 from meshpar.graph.site import Site
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import local_shape
@@ -67,7 +67,7 @@ def grouped(found: Iterable[Collective]) -> list[CollectiveGroup]:
 
 
 def collectives(program: Program, grid: Grid, network: Network | None, fallback: Line) -> list[Collective]:
-    """Those of every branch of a `cond` are listed, and priced, since any may be the one that runs."""
+    """Those of every branch of a `cond` are listed, and costed, since any may be the one that runs."""
     found, halos = [], set()
     for instr, times, share in _visits(program, grid, 1, 1.0):
         transfers = _transfers(instr, grid)
@@ -80,7 +80,7 @@ def collectives(program: Program, grid: Grid, network: Network | None, fallback:
             if sent and (count := times * own_times):
                 line, total = site.line_or(fallback), sent * count * share
                 seconds = network.seconds(kind, axes, sent) * count * share if network else None
-                across = total * network.tariff(kind, axes).across if network else 0.0
+                across = total * network.latency_bandwidth(kind, axes).across if network else 0.0
                 public = (kind, grid.describe(axes), shape, count, total, line.in_full, site.phase, seconds)
                 found.append(Collective(*public, across, line, instr, share))
     return found
@@ -92,7 +92,7 @@ def _visits(program: Program, grid: Grid, times: int, share: float) -> Iterator[
         if isinstance(instr, Run):
             ranks = grid.size(grid.mpmd) if instr.footprint else 1
             for region in instr.regions:
-                yield from _visits(region, grid, times * turns(instr.op), share / ranks)
+                yield from _visits(region, grid, times * iterations(instr.op), share / ranks)
 
 
 def _transfers(instr: Instruction, grid: Grid) -> Sequence[tuple[Transfer, Site]]:

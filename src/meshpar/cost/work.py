@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from meshpar import compat
 from meshpar.graph.ir import COND, Op
-from meshpar.graph.ports import total_work, turns
+from meshpar.graph.ports import iterations, total_work
 from meshpar.layout.grid import Axes, Grid
 from meshpar.program import Program, Run
 from meshpar.rules import Rules
@@ -61,7 +61,9 @@ def work(program: Program, grid: Grid, times: float = 1, apart: Axes = ()) -> li
             idle = tuple(axis for axis in grid.devices if not run.choices[axis] and axis not in busy)
             found.append(Work(run, times, idle))
         own = grid.mpmd if run.footprint else ()
-        inside = [work(region, grid, times * turns(run.op) / grid.size(own), apart + own) for region in run.regions]
+        inside = [
+            work(region, grid, times * iterations(run.op) / grid.size(own), apart + own) for region in run.regions
+        ]
         if run.op.name == COND:
             inside = [max(inside, key=lambda branch: sum(one.flops for one in branch))]
         found += itertools.chain(*inside)

@@ -8,10 +8,14 @@ from meshpar.graph.ir import Block, Op, Value
 Renaming = dict[Value, Value]
 
 
-def copy_value(value: Value, timed: bool = True) -> Value:
+def copy_value(value: Value, microbatched: bool = True) -> Value:
     """`timed` keeps its place in the microbatch loop."""
     fresh = value.like()
-    fresh.fill, fresh.extents, fresh.in_time = value.fill, value.extents, value.in_time if timed else None
+    fresh.fill, fresh.extents, fresh.microbatching = (
+        value.fill,
+        value.extents,
+        value.microbatching if microbatched else None,
+    )
     return fresh
 
 
@@ -19,28 +23,28 @@ def renamed(values: Iterable[Value], names: Renaming) -> list[Value]:
     return [names.get(value, value) for value in values]
 
 
-def copy_op(op: Op, inputs: Sequence[Value], timed: bool = True) -> Op:
+def copy_op(op: Op, inputs: Sequence[Value], microbatched: bool = True) -> Op:
     return replace(
         op,
         inputs=list(inputs),
-        outputs=[copy_value(value, timed) for value in op.outputs],
-        regions=[copy_block(region, timed) for region in op.regions],
-        in_time=op.in_time if timed else None,
+        outputs=[copy_value(value, microbatched) for value in op.outputs],
+        regions=[copy_block(region, microbatched) for region in op.regions],
+        microbatching=op.microbatching if microbatched else None,
     )
 
 
-def copy_ops(ops: Iterable[Op], names: Renaming, timed: bool = True) -> list[Op]:
+def copy_ops(ops: Iterable[Op], names: Renaming, microbatched: bool = True) -> list[Op]:
     """Reads operands through `names`, and adds the results to it."""
     copies = []
     for op in ops:
-        copies.append(copy_op(op, renamed(op.inputs, names), timed))
+        copies.append(copy_op(op, renamed(op.inputs, names), microbatched))
         names.update(zip(op.outputs, copies[-1].outputs))
     return copies
 
 
-def copy_block(block: Block, timed: bool = True) -> Block:
-    names = {param: copy_value(param, timed) for param in block.params}
-    return Block(renamed(block.params, names), copy_ops(block.ops, names, timed), renamed(block.results, names))
+def copy_block(block: Block, microbatched: bool = True) -> Block:
+    names = {param: copy_value(param, microbatched) for param in block.params}
+    return Block(renamed(block.params, names), copy_ops(block.ops, names, microbatched), renamed(block.results, names))
 
 
 def rewrite(block: Block, replacement: Callable[[Op, Renaming], Iterable[Op]]) -> None:

@@ -26,14 +26,14 @@ PIPELINE, SHIFT, MASK, RESIZE, MAPPED = "pipeline", "shift", "mask", "resize", "
 class Value:
     """A tensor, with its global shape."""
 
-    __slots__ = ("constant", "dtype", "extents", "fill", "in_time", "nbytes", "producer", "shape")
+    __slots__ = ("constant", "dtype", "extents", "fill", "microbatching", "nbytes", "producer", "shape")
 
     def __init__(self, shape: Sequence[int], dtype: Any, constant: Any = None) -> None:
         self.shape, self.dtype = tuple(shape), dtype
         self.nbytes: int = math.prod(self.shape) * getattr(dtype, "itemsize", 0)
         self.constant = constant
         self.producer: Op | None = None
-        self.in_time: Placement = None
+        self.microbatching: Placement = None
         """In a microbatch loop: the dimension that is cut, or the reduction that is accumulating."""
         self.extents: Extents = ()
         """Where the user's rows lie, if it is padded."""
@@ -78,7 +78,7 @@ class Op:
     effectful: bool = False
     partitionable: bool | None = None
     """A random op keeps the `jax_threefry_partitionable` that it was traced under."""
-    in_time: Choice = None
+    microbatching: Choice = None
     """How the op runs along the microbatch axis."""
     mesh: AbstractMesh | None = None
     """For an op that holds a jaxpr, such as `pallas_call`, the JAX mesh that it is typed on and must be bound under."""

@@ -69,14 +69,14 @@ def is_mpmd(op: Op) -> bool:
     return op.name == PIPELINE
 
 
-def turns(op: Op) -> int:
+def iterations(op: Op) -> int:
     """How often its regions run. Nobody knows that of a `while`, so it counts once unless it says otherwise."""
-    return op.params["length"] if op.name in (SCAN, PIPELINE) else op.params.get("turns", 1)
+    return op.params["length"] if op.name in (SCAN, PIPELINE) else op.params.get("iterations", 1)
 
 
 def total_work(op: Op, of_regions: Sequence[float]) -> float:
-    """The work of an op, from that of one turn of each region. A `cond` does that of its costliest branch."""
-    return max(of_regions) if op.name == COND else turns(op) * sum(of_regions)
+    """The work of an op, from that of one iteration of each region. A `cond` does that of its costliest branch."""
+    return max(of_regions) if op.name == COND else iterations(op) * sum(of_regions)
 
 
 def _port(reads: Iterable[tuple[int, int]], writes: Iterable[tuple[int, int]], stacked: bool = False) -> Port:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from meshpar.graph.ir import SCAN, WHILE, Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, ports
 from meshpar.layout.layout import Partial, Split, SplitFactor
-from meshpar.passes.maps import has_independent_turns
+from meshpar.passes.sharding.maps import has_independent_iterations
 from meshpar.rules import Rule, Rules, make_rule
 from meshpar.rules.rule import Dims, every_dim
 
@@ -93,11 +93,11 @@ class FactorLabels:
         for port in ports(op):
             tensors = [*port.sources(op), *port.targets(op)]
             is_stack = [port.stacked and end.region == OUTSIDE for end in (*port.reads, *port.writes)]
-            labels = [["turn", *every_dim(x)[:-1]] if own else every_dim(x) for x, own in zip(tensors, is_stack)]
+            labels = [["iteration", *every_dim(x)[:-1]] if own else every_dim(x) for x, own in zip(tensors, is_stack)]
             stacks += [x for x, own in zip(tensors, is_stack) if own]
             yield _Link(op, tensors, make_rule((tensors, []), labels, []))
         if stacks:
-            yield _Link(op, stacks, _rule_of_turns(op, stacks))
+            yield _Link(op, stacks, _rule_of_iterations(op, stacks))
 
     def _assign(self, value: Value, along: Along) -> bool:
         if value in self._unlabelled:
@@ -176,13 +176,13 @@ def is_masked(op: Op) -> bool:
     return op.name == WHILE and bool(op.params.get("masked"))
 
 
-def _rule_of_turns(scan: Op, stacks: Sequence[Value]) -> Rule:
-    """A scan's stacks share their first dimension. The factor may lie there if no turn depends on another."""
-    labels: list[list[Any]] = [["turn", *((i, dim) for dim in every_dim(x)[1:])] for i, x in enumerate(stacks)]
+def _rule_of_iterations(scan: Op, stacks: Sequence[Value]) -> Rule:
+    """A scan's stacks share their first dimension. The factor may lie there if no iteration depends on another."""
+    labels: list[list[Any]] = [["iteration", *((i, dim) for dim in every_dim(x)[1:])] for i, x in enumerate(stacks)]
     reads_rows = len(scan.inputs) > scan.params["consts"] + scan.params["carry"]
-    if not (scan.name == SCAN and reads_rows and has_independent_turns(scan)):
-        return make_rule((stacks, []), labels, [], replicated=["turn"])
-    return make_rule((stacks, []), labels, [], summed=["turn"] if scan.params["carry"] else [])
+    if not (scan.name == SCAN and reads_rows and has_independent_iterations(scan)):
+        return make_rule((stacks, []), labels, [], replicated=["iteration"])
+    return make_rule((stacks, []), labels, [], summed=["iteration"] if scan.params["carry"] else [])
 
 
 def padded_at_end(op: Op) -> tuple[Value, Value] | None:

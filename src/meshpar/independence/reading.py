@@ -9,12 +9,12 @@ from jax import lax
 from meshpar import compat
 from meshpar.graph.copying import Renaming, rewrite
 from meshpar.graph.dce import prune
+from meshpar.graph.decompose import decomposed
 from meshpar.graph.importer import import_jaxpr
 from meshpar.graph.ir import Block, Op, Value
 from meshpar.graph.manual import axis_names
 from meshpar.graph.site import Site
-from meshpar.graph.spelling import spelled
-from meshpar.passes.simplify import simplify
+from meshpar.passes.canonical.simplify import simplify
 from meshpar.rules.gathered import UNREADABLE, reason
 from meshpar.rules.registry import is_known
 
@@ -60,7 +60,7 @@ def _with_broadcast_constants(op: Op, _: Renaming) -> list[Op]:
             if (numbers == first).all():
                 op.inputs[i] = value.like()
                 op.inputs[i].fill = first.item()
-                ops += spelled(_filling(first, value), [], op.inputs[i], op.site)
+                ops += decomposed(_filling(first, value), [], op.inputs[i], op.site)
     return [*ops, op]
 
 

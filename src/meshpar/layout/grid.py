@@ -18,7 +18,7 @@ Axes = tuple[int, ...]
 Shape = tuple[int, ...]
 Sizes = tuple[int, ...]
 
-TIME = "microbatch"
+MICROBATCH = "microbatch"
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Span:
 class Grid:
     """A mesh whose axes may be cut (`tp` of 4 as `tp.0` and `tp.1`), so that several meshes fit on it.
 
-    Axes of size 1 are left out. With `slices`, a last axis lies in time: its index is the microbatch.
+    Axes of size 1 are left out. With `slices`, a last axis is the microbatch axis.
     `mpmd_axis` names the mesh axis that a pipeline's stages lie along.
     """
 
@@ -53,9 +53,9 @@ class Grid:
             parents += [name] * len(pieces)
             self._pieces += pieces
         self.devices: Axes = tuple(range(len(names)))
-        self.time = None if slices is None else len(names)
-        in_time = [] if slices is None else [TIME]
-        self.names, self.parents = tuple(names + in_time), tuple(parents + in_time)
+        self.microbatch_axis = None if slices is None else len(names)
+        microbatching = [] if slices is None else [MICROBATCH]
+        self.names, self.parents = tuple(names + microbatching), tuple(parents + microbatching)
         self.sizes = tuple([piece.size for piece in self._pieces] + ([] if slices is None else [slices]))
         self.mpmd: Axes = self.named(mpmd_axis) if mpmd_axis else ()
         self.replicated = (None,) * len(self.sizes)

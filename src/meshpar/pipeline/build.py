@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from meshpar.analysis.strategy_graph import Boundary
 from meshpar.annotate.patterns import Leaf
 from meshpar.annotate.spread import Spread
 from meshpar.annotate.trees import is_key
@@ -16,7 +17,7 @@ from meshpar.layout.grid import Grid
 from meshpar.mesh.process_mesh import ProcessMesh
 from meshpar.pipeline.config import Pipeline
 from meshpar.pipeline.loop.assemble import Assembly
-from meshpar.pipeline.partition.attempts import timed
+from meshpar.pipeline.partition.attempts import microbatched
 from meshpar.pipeline.partition.autocut import Cutting
 from meshpar.pipeline.partition.cutting import Cutter
 from meshpar.pipeline.partition.phases import Phases, split_phases
@@ -31,7 +32,6 @@ from meshpar.pipeline.partition.stages import (
     remade_ops,
 )
 from meshpar.pipeline.schedule.schedule import ForwardSchedule, Schedule
-from meshpar.planner.strategy_graph import Boundary
 from meshpar.rules import Rules
 
 
@@ -54,7 +54,7 @@ class Pipelined:
     block: Block
     schedule: Schedule
     stages: list[Stage]
-    has_leaner: bool
+    has_smaller: bool
     """Whether another cut would hold less."""
 
 
@@ -72,20 +72,20 @@ def pipelines(
     grid: Grid,
     rules: Rules,
 ) -> Iterator[Pipelined]:
-    """The step under its best cut into stages, and then under leaner ones.
+    """The step under its best cut into stages, and then under ones that hold less.
 
     `batch` says which parameters belong to the batch. The others get a `Spread` over the stages.
     """
-    plain, block, timings = timed(step, boundary, batch, grid, rules)
+    plain, block, timings = microbatched(step, boundary, batch, grid, rules)
     for leaf, in_batch in zip(boundary.leaves, batch):
         leaf.spreads = [*leaf.spreads, *[Spread(pipeline.axis)] * (bool(grid.mpmd) and not in_batch)]
     for attempt in itertools.count():
         phases = split_phases(block, timings, rules)
         weights = {param: leaf for param, leaf, in_batch in zip(phases.params, boundary.leaves, batch) if not in_batch}
         virtual = pipeline.virtual_stages if grid.mpmd else 1
-        cutting, *leaner = Cutter(phases, weights, grid, virtual).cuttings(block, hardware, rules)[attempt:]
-        yield Pipelined(plain, *_looped(phases, weights, cutting, pipeline, timings.grid, rules), bool(leaner))
-        if not leaner:
+        cutting, *smaller = Cutter(phases, weights, grid, virtual).cuttings(block, hardware, rules)[attempt:]
+        yield Pipelined(plain, *_looped(phases, weights, cutting, pipeline, timings.grid, rules), bool(smaller))
+        if not smaller:
             return
 
 

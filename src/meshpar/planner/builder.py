@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Sequence
 
+from meshpar.analysis.strategy_graph import Node
 from meshpar.graph.ir import Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, End, is_mpmd
 from meshpar.layout.layout import Layout, Partial, Split
 from meshpar.layout.traffic import ALL_GATHER
-from meshpar.planner.solution import Solution
-from meshpar.planner.strategy_graph import Node
+from meshpar.planner.sharding.solution import Solution
 from meshpar.program import Buffer, Instruction, Program, Reshard, Run
 from meshpar.rules import Rules
 
@@ -117,7 +117,7 @@ class _Builder:
             builder = _Builder(solution, self._regathered, self._needed_by)
             run.regions.append(builder.build(block, [readers[End(r, i)] for i in range(len(block.results))]))
         if is_mpmd(op):
-            run.footprint = footprint = op.params["footprint"](run, solution.costs.prices)
+            run.footprint = footprint = op.params["footprint"](run, solution.costs.cost_model)
             run.transfers = [
                 (transfer, solution.user(nodes[port]) if port.enters else solution.maker(nodes[port].reads[0]))
                 for transfer, port, _ in footprint.transfers()
@@ -146,10 +146,10 @@ class _Builder:
         return self._reshard(value, layout, node, after)
 
     def _cheapest(self, value: Value, layout: Layout) -> tuple[float, Buffer]:
-        costs, time = self._solution.costs, self._solution.costs.grid.time
-        usable = (c for c in self._buffers[value] if time is None or c.layout[time] in (None, layout[time]))
-        priced = ((costs.reshard(value, buffer.layout, layout), buffer) for buffer in usable)
-        return min(priced, key=lambda pair: (pair[0], pair[1].layout != layout))
+        costs, axis = self._solution.costs, self._solution.costs.grid.microbatch_axis
+        usable = (c for c in self._buffers[value] if axis is None or c.layout[axis] in (None, layout[axis]))
+        costed = ((costs.reshard(value, buffer.layout, layout), buffer) for buffer in usable)
+        return min(costed, key=lambda pair: (pair[0], pair[1].layout != layout))
 
     def _reshard(self, value: Value, layout: Layout, reader: Node, after: Buffer | None) -> Buffer:
         solution, (_, buffer) = self._solution, self._cheapest(value, layout)

@@ -1,18 +1,13 @@
 """Turns a graph and its annotations into a program."""
 
-from meshpar.cost.memory import holdings
-from meshpar.cost.prices import Prices, TimePrices
+from meshpar.analysis.annotated import AnnotatedStep
+from meshpar.cost.liveness import liveness
+from meshpar.cost.model import CostModel, TimeCostModel
 from meshpar.graph.ir import Block
 from meshpar.hardware.hardware import Hardware
-from meshpar.layout.grid import Grid
-from meshpar.planner.candidates import Candidates, candidates_for
-from meshpar.planner.choose import choose
 from meshpar.planner.completion import Completion, written_out
-from meshpar.planner.control_dependencies import order_gradients, order_loss
-from meshpar.planner.costs import Costs
-from meshpar.planner.fitting import Fitting, holding_ports
-from meshpar.planner.locals import check
-from meshpar.planner.regather import (
+from meshpar.planner.memory.fitting import Fitting, holding_ports
+from meshpar.planner.memory.regather import (
     FORBIDDEN_BYTE,
     Wishes,
     held_prices,
@@ -21,35 +16,35 @@ from meshpar.planner.regather import (
     too_large_to_keep,
     worth_gathering_again,
 )
+from meshpar.planner.order.control_dependencies import order_gradients, order_loss
 from meshpar.planner.selections import mark_selections
-from meshpar.planner.solve import Bounds
-from meshpar.planner.strategy_graph import Boundary, StrategyGraph
-from meshpar.rules import Rules
+from meshpar.planner.sharding.candidates import Candidates, candidates_for
+from meshpar.planner.sharding.choose import choose
+from meshpar.planner.sharding.costs import Costs
+from meshpar.planner.sharding.locals import check
+from meshpar.planner.sharding.solve import Bounds
 
 
 def complete(
-    block: Block,
-    boundary: Boundary,
-    grid: Grid,
-    rules: Rules,
+    step: AnnotatedStep,
     hardware: Hardware | None,
     excluded: frozenset[str] = frozenset(),
     bounds: Bounds = Bounds(),  # noqa: B008
 ) -> Completion:
-    graph = StrategyGraph(block, boundary, rules)
+    block, boundary, graph, grid = step.block, step.boundary, step.graph, step.grid
     candidates, weights = candidates_for(graph, grid, hardware), regather_wishes(graph)
     candidates.excluded = excluded
     if hardware is None:
         completion = _least_sent(block, candidates, weights, bounds)
     else:
         # Inside a user's `shard_map`, devices differ along axes that no layout tells of.
-        prices = TimePrices(candidates.grid, hardware, may_lend=not any(node.manual for node in graph.nodes))
+        cost_model = TimeCostModel(candidates.grid, hardware, may_lend=not any(node.manual for node in graph.nodes))
         ports = holding_ports(candidates, weights)
-        costs = Costs(graph, candidates.offered(ports.keys() - candidates.moved.keys()), prices)
+        costs = Costs(graph, candidates.offered(ports.keys() - candidates.moved.keys()), cost_model)
         completion = Fitting(block, boundary, candidates, costs, weights, ports, hardware, bounds).fastest()
     check(local for local in completion.solution.locals.values() if not local.rule.body)
     program, sizes = completion.program, completion.grid.sizes
-    timeline = holdings(program, sizes).timeline
+    timeline = liveness(program, sizes).timeline
     if completion.regathered or is_much_gathered(program, weights, max(timeline, default=0), completion.grid):
         order_gradients(program, max(timeline))
     order_loss(program, timeline, sizes)
@@ -60,11 +55,11 @@ def complete(
 def _least_sent(block: Block, candidates: Candidates, weights: Wishes, bounds: Bounds) -> Completion:
     """With no memory to plan within, rules of thumb say what stays gathered."""
     grid, held = candidates.grid, held_prices(candidates, weights)
-    costs = Costs(candidates.graph, candidates.offered(), Prices(grid))
+    costs = Costs(candidates.graph, candidates.offered(), CostModel(grid))
     solution = choose(costs, held, bounds)
     if too_large := too_large_to_keep(solution):
         solution = choose(costs, dict.fromkeys(too_large, FORBIDDEN_BYTE) | held, bounds)
     completion = written_out(block, candidates, solution, {})
-    peak = max(holdings(completion.program, grid.sizes).timeline, default=0)
+    peak = max(liveness(completion.program, grid.sizes).timeline, default=0)
     again = worth_gathering_again(completion.program, weights, peak, grid)
     return written_out(block, candidates, solution, dict.fromkeys(again)) if again else completion

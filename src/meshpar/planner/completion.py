@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from meshpar.analysis.strategy_graph import Boundary, Node
 from meshpar.graph.ir import Block
 from meshpar.layout.grid import Grid
 from meshpar.planner.builder import Regathered, build_program
-from meshpar.planner.candidates import Candidates
-from meshpar.planner.solution import Solution
-from meshpar.planner.strategy_graph import Boundary, Node
+from meshpar.planner.sharding.candidates import Candidates
+from meshpar.planner.sharding.solution import Solution
 from meshpar.program import Buffer, Program, Reshard
 
 

@@ -19,11 +19,11 @@ class Activity(NamedTuple):
     start: float
     seconds: float
     busy: float = 1.0
-    """If it stands for all the turns of a loop, its stream works for this share of it."""
+    """If it stands for all the iterations of a loop, its stream works for this share of it."""
 
 
 def activities(timeline: Timeline, rank: int, finest: float, origin: float = 0.0) -> Iterator[Activity]:
-    """What one coordinate of the MPMD axes does. A loop whose turns are shorter than `finest` is left whole."""
+    """What one coordinate of the MPMD axes does. A loop whose iterations are shorter than `finest` is left whole."""
     for start, event in timeline.events:
         inner, start = event.inner, origin + start
         if event.rank not in (None, rank) or not event.seconds:
@@ -31,10 +31,10 @@ def activities(timeline: Timeline, rank: int, finest: float, origin: float = 0.0
         if inner is None:
             yield Activity(event.stream, event.name, event.instr.site, start, event.seconds)
         elif inner.seconds >= finest:
-            for turn in range(event.turns):
-                yield from activities(inner, rank, finest, start + turn * inner.seconds)
+            for iteration in range(event.iterations):
+                yield from activities(inner, rank, finest, start + iteration * inner.seconds)
         else:
-            name, site = event.name + f" x{event.turns}" * (event.turns > 1), _longest(event).instr.site
+            name, site = event.name + f" x{event.iterations}" * (event.iterations > 1), _longest(event).instr.site
             for stream, busy in zip(STREAMS, (inner.compute, inner.sending)):
                 if busy:
                     yield Activity(stream, name, site, start, event.seconds, busy / inner.seconds)

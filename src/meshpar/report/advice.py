@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from meshpar.analysis.strategy_graph import Node
 from meshpar.annotate.scopes import Unsplit
 from meshpar.cost.traffic import Collective
 from meshpar.graph.ir import SCAN
 from meshpar.graph.reachable import reachable
 from meshpar.mesh.process_mesh import process_count
 from meshpar.pictures.ranks import counted
-from meshpar.planner.strategy_graph import Node
 from meshpar.program import Reshard
 from meshpar.report.alternatives import change, is_worth_changing, replanned
 from meshpar.report.axis_order import better_order

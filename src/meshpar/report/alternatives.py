@@ -1,4 +1,4 @@
-"""Prices advice, by planning the step as it would then be."""
+"""Estimates what advice would gain, by planning the step as it would then be."""
 
 from dataclasses import replace
 from typing import Any

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
+from meshpar.analysis.strategy_graph import Kind, Node
 from meshpar.annotate.primitive import Annotation, Role
 from meshpar.cost.traffic import Collective, CollectiveGroup, grouped
 from meshpar.graph.ir import Value
@@ -12,7 +13,6 @@ from meshpar.layout.grid import Grid
 from meshpar.layout.layout import Split, SplitFactor
 from meshpar.layout.spec import ANY, Spec
 from meshpar.layout.traffic import ALL_GATHER, REDUCE_SCATTER
-from meshpar.planner.strategy_graph import Kind, Node
 from meshpar.program import Reshard
 from meshpar.report.alternatives import cost, replanned, stops_fitting, trial_count
 from meshpar.report.kinds import COPIES, OPTIMIZER, PARAMETERS

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Set
 from typing import NamedTuple
 
+from meshpar.analysis.strategy_graph import Node
 from meshpar.cost.traffic import Collective
 from meshpar.graph.ir import RESIZE, Op, Value
 from meshpar.layout.layout import Split
 from meshpar.layout.traffic import ALL_GATHER
-from meshpar.planner.strategy_graph import Node
 from meshpar.program import Reshard
 from meshpar.report.blame import is_weight, nearby
 from meshpar.report.summary import Summary

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from meshpar.experts.rounds import SPARE
+from meshpar.analysis.strategy_graph import Node
 from meshpar.graph.ir import WHILE
-from meshpar.graph.ports import turns
+from meshpar.graph.ports import iterations
 from meshpar.layout.traffic import ALL_TO_ALL
-from meshpar.planner.strategy_graph import Node
+from meshpar.ops.experts.rounds import SPARE
 from meshpar.program import Reshard
 from meshpar.report.alternatives import change, replanned, trial_count
 from meshpar.report.summary import Summary
@@ -38,7 +38,7 @@ def implementations(summary: Summary) -> Iterator[Selected]:
             text += " No other way fits its sizes."
         yield Selected(text, nodes)
     graph = summary.planned.completion.solution.graph
-    if spare := [op for op in graph.of_op if op.name == WHILE and not turns(op)]:
+    if spare := [op for op in graph.of_op if op.name == WHILE and not iterations(op)]:
         text = (
             f"The experts at {spare[0].site.line_or(summary.line)} are routed in rounds. These figures are for even "
             f"routing, which takes one; a device that sends a shard over {SPARE:.1%} more than that needs more."

@@ -1,10 +1,10 @@
 """Tells parameters, optimizer state, gradients and activations apart, from the data flow alone."""
 
+from meshpar.analysis.strategy_graph import Kind, Node
+from meshpar.analysis.weights import weights_of
 from meshpar.graph.ir import ANNOTATION, Value
 from meshpar.graph.reachable import reachable
 from meshpar.planned import Planned
-from meshpar.planner.strategy_graph import Kind, Node
-from meshpar.planner.weights import weights_of
 
 PARAMETERS, OPTIMIZER, GRADIENTS, ACTIVATIONS = "parameters", "optimizer state", "gradients", "activations"
 COPIES, OTHER, STATE = "weight copies", "other arguments", "updated state"

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from meshpar.analysis.strategy_graph import Node
 from meshpar.layout.layout import SplitFactor
 from meshpar.planner.complete import Completion
-from meshpar.planner.strategies import Strategy
-from meshpar.planner.strategy_graph import Node
+from meshpar.planner.sharding.strategies import Strategy
 from meshpar.report.origins import Chain, Origins
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 from meshpar.cost.estimate import Estimate
 from meshpar.cost.fusion import local_bytes
-from meshpar.cost.memory import Holdings
+from meshpar.cost.liveness import Liveness
 from meshpar.pipeline.loop.footprint import LoopFootprint
 from meshpar.program import Run
 from meshpar.report.kinds import ACTIVATIONS, COPIES, GRADIENTS, KINDS, Kinds
@@ -22,7 +22,7 @@ def memory_by_kind(estimate: Estimate, kinds: Kinds) -> dict[str, int]:
     return {kind: size for kind, size in found.items() if size or (kinds.trains and kind in KINDS[:4])}
 
 
-def _made_at_peak(held: Holdings, kinds: Kinds) -> Counter[str]:
+def _made_at_peak(held: Liveness, kinds: Kinds) -> Counter[str]:
     found, live, instr = Counter[str](), held.at_peak, held.fullest
     if isinstance(instr, Run) and isinstance(loop := instr.footprint, LoopFootprint):
         found[COPIES] += loop.weight_bytes

@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from meshpar.analysis.constraints import constraint_of
+from meshpar.analysis.strategy_graph import Kind, Node
 from meshpar.annotate.primitive import Annotation, Role
 from meshpar.graph.ir import Value
 from meshpar.planner.complete import Completion
-from meshpar.planner.constraints import constraint_of
-from meshpar.planner.strategy_graph import Kind, Node
 
 TensorDim = tuple[Value, int]
 """A tensor, and one of its dimensions."""

@@ -5,16 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
+from meshpar.analysis.constraints import constraint_of
+from meshpar.analysis.strategy_graph import Node
 from meshpar.cost.estimate import Estimate
 from meshpar.cost.fusion import local_bytes
 from meshpar.cost.replay import COMMUNICATION
 from meshpar.graph.ir import RESIZE
 from meshpar.graph.site import NOWHERE
 from meshpar.layout.layout import axes_on, splits
-from meshpar.passes.op_extents import cannot_pad
+from meshpar.passes.padding.op_extents import cannot_pad
 from meshpar.planned import Planned
-from meshpar.planner.constraints import constraint_of
-from meshpar.planner.strategy_graph import Node
 from meshpar.report import views
 from meshpar.report.kinds import Kinds
 from meshpar.report.memory import memory_by_kind
@@ -141,8 +141,8 @@ class Summary(Estimate):
         """By a plan that does not fit."""
         kinds = Counter(self.memory_by_kind).most_common(_MOST_HOLDERS)
         return (
-            f"The leanest plan holds about {in_bytes(self.peak_memory)} a device, {in_bytes(self.shortfall)} more than "
-            f"the {in_bytes(self.usable_memory)} that is usable on {self.hardware}: "
+            f"The smallest plan holds about {in_bytes(self.peak_memory)} a device, {in_bytes(self.shortfall)} more "
+            f"than the {in_bytes(self.usable_memory)} that is usable on {self.hardware}: "
             f"{', '.join(f'{kind} {in_bytes(size)}' for kind, size in kinds if size)}. The largest holders are "
             f"{', '.join(self._largest_holders())}."
         )
@@ -171,7 +171,7 @@ class Summary(Estimate):
             marks = completion.candidates.marks
             reached = {mark.axis for v in node.reads for dim in range(len(v.shape)) for mark in marks.at(v, dim)}
             own = grid_axes(node.manual, grid, node.op).values() if node.manual else ()
-            reached -= {*grid.mpmd, grid.time, *(axis for axes in own for axis in axes)}
+            reached -= {*grid.mpmd, grid.microbatch_axis, *(axis for axes in own for axis in axes)}
             if axes := sorted(axis for axis in reached if not any(one.choices[axis] for one in offered.all)):
                 found[f"{node.op.name} at {node.op.site.line_or(self.planned.line)}", limit] = axes
         for (subject, limit), axes in found.items():

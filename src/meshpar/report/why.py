@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from meshpar.analysis.constraints import constraint_of
+from meshpar.analysis.strategy_graph import Kind, Node
 from meshpar.annotate.primitive import Annotation
 from meshpar.cost.traffic import grouped
 from meshpar.graph.ir import Value
 from meshpar.layout.layout import Partial, Split
 from meshpar.pictures.terminal import one_line
-from meshpar.planner.constraints import constraint_of
-from meshpar.planner.strategy_graph import Kind, Node
 from meshpar.program import Buffer, Reshard
 from meshpar.report import views
 from meshpar.report.implementations import Selected

@@ -74,8 +74,8 @@ def _attend_rows(padded: Padded, *operands: Value) -> list[Value]:
         raise Unsupported
     segments = [padded.masked(ids, count, 0, padded.dims(count)) for ids in operands[count:]]
     if is_padding_seen:
-        (zeros,) = padded.spell(lambda: jnp.zeros(query.shape[:-2], np.int32))
-        segments = padded.spell(with_padding_apart, padded.masked(zeros, 0, 1, [positions]), *segments)
+        (zeros,) = padded.decompose(lambda: jnp.zeros(query.shape[:-2], np.int32))
+        segments = padded.decompose(with_padding_apart, padded.masked(zeros, 0, 1, [positions]), *segments)
     return padded.bind(*padded.neutral(operands[:count], 0), *segments)
 
 

@@ -63,7 +63,7 @@ def _with_zero(padded: Padded, x: Value) -> Value:
     dtype = padded.op.outputs[0].dtype
     if holds(x.dtype, 0) or dtype not in (jnp.bfloat16, jnp.float32, jnp.float64):
         return x
-    return padded.spell(lambda x: x.astype(dtype), x)[0]
+    return padded.decompose(lambda x: x.astype(dtype), x)[0]
 
 
 @rule("scaled_dot", "scaled_matmul", "scaled_matmul_wrapper")

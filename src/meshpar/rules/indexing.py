@@ -67,7 +67,9 @@ def _starts_in_rows(padded: Padded, given: Sequence[Value], part: Sequence[int])
     starts = list(given)
     for dim in sorted({*padded.dims()} & {*_cut_dims(padded.op, part)}):
         highest = padded.op.inputs[0].shape[dim] - part[dim]
-        (starts[dim],) = padded.spell(lambda i, highest=highest: _clamped(i, highest)[0].astype(i.dtype), starts[dim])
+        (starts[dim],) = padded.decompose(
+            lambda i, highest=highest: _clamped(i, highest)[0].astype(i.dtype), starts[dim]
+        )
     return starts
 
 
@@ -153,7 +155,7 @@ class _Indexed:
             within, valid = _clamped(indices, np.reshape(room, (1,) * (indices.ndim - 1) + (-1,) if room[1:] else ()))
             return within if clamps else jnp.where(valid, within, -1)
 
-        return padded.spell(checked, indices)[0]
+        return padded.decompose(checked, indices)[0]
 
 
 @rule("gather")

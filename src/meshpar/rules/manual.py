@@ -29,11 +29,11 @@ def _collective(op: Op, operands: list[Any], results: list[Any], passes: Any = (
     return make_rule(op, operands, results, linear=range(len(op.inputs)), passes=passes, communicates=True)
 
 
-def _spelled(*names: str) -> list[str]:
+def _with_typed(*names: str) -> list[str]:
     return [*names, *(typed for typed, name in UNTYPED.items() if name in names)]
 
 
-@rule(*_spelled("psum", "pmax", "pmin", "ppermute", "pbroadcast"))
+@rule(*_with_typed("psum", "pmax", "pmin", "ppermute", "pbroadcast"))
 def _same_shape(op: Op) -> Rule:
     if len(axis_names(op.params)) < len(op.params.get("axes", ())):  # `vmap` has put dimensions among the axes.
         return gathered(op, communicates=True)
@@ -49,7 +49,7 @@ def _by_device(labels: list[Any], dim: int, size: int, own: int) -> list[Any]:
     ]
 
 
-@rule(*_spelled("all_gather", "reduce_scatter"))
+@rule(*_with_typed("all_gather", "reduce_scatter"))
 def _gather_or_scatter(op: Op) -> Rule:
     gathers = "all_gather_dimension" in op.params
     dim = op.params["all_gather_dimension" if gathers else "scatter_dimension"]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from meshpar.annotate.trees import is_key
+from meshpar.graph.decompose import decomposed_anew
 from meshpar.graph.ir import MASK, SHIFT, Op, Value
-from meshpar.graph.spelling import spelled_anew
 from meshpar.layout.extent import Extents
 from meshpar.layout.grid import Shape
 from meshpar.rules.rule import Rule, Unsupported
@@ -48,8 +48,8 @@ class Padded:
         self.ops.append(replace(self.op, inputs=list(operands), outputs=results, params=self.op.params | changes))
         return list(results)
 
-    def spell(self, fn: Callable[..., Any], *operands: Value) -> list[Value]:
-        ops, results = spelled_anew(fn, operands, self.op.site)
+    def decompose(self, fn: Callable[..., Any], *operands: Value) -> list[Value]:
+        ops, results = decomposed_anew(fn, operands, self.op.site)
         self.ops.extend(ops)
         return results
 

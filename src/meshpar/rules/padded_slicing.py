@@ -30,12 +30,14 @@ def _sliced(padded: Padded, x: Value, result: Extents, rows: Sequence[int], stri
     short = [dim for dim, end in enumerate(ends) if end > x.shape[dim]]
     cuts = [(0, x.shape[dim], 1) if dim in short else cut for dim, cut in enumerate(zip(starts, ends, strides))]
     if any(cut != (0, size, 1) for cut, size in zip(cuts, x.shape)):
-        (x,) = padded.spell(lambda x: lax.slice(x, *zip(*cuts)), x)
+        (x,) = padded.decompose(lambda x: lax.slice(x, *zip(*cuts)), x)
     for dim in short:
         stride, size = strides[dim], result[dim].size * strides[dim]
         x = padded.joined(dim, [(x, starts[dim], (result[dim].rows - 1) * stride + 1)], size)
         if stride > 1:
-            (x,) = padded.spell(partial(lax.slice_in_dim, start_index=0, limit_index=size, stride=stride, axis=dim), x)
+            (x,) = padded.decompose(
+                partial(lax.slice_in_dim, start_index=0, limit_index=size, stride=stride, axis=dim), x
+            )
     return x
 
 

@@ -21,7 +21,7 @@ from meshpar.graph.importer import import_jaxpr
 from meshpar.graph.ir import Block, Op
 from meshpar.graph.manual import Manual, axis_names, axis_names_inside
 from meshpar.graph.site import Site
-from meshpar.layout.grid import TIME, Grid
+from meshpar.layout.grid import MICROBATCH, Grid
 from meshpar.layout.layout import Layout, Partial, Split, SplitFactor, axes_on, is_contiguous, partial_axes, splits
 from meshpar.layout.spec import is_expressible, partition_spec
 from meshpar.mesh import ProcessMesh
@@ -99,8 +99,10 @@ class _Partitioned:
         if not all(is_expressible(layout[: len(grid.devices)], grid) for layout in layouts):
             raise Unsupported
         sizes = dict(zip(grid.mesh.dim_names, grid.mesh.shape))
-        if grid.time is not None and any(isinstance(layout[grid.time], Split) for layout in layouts):
-            sizes[TIME] = grid.sizes[grid.time]
+        if grid.microbatch_axis is not None and any(
+            isinstance(layout[grid.microbatch_axis], Split) for layout in layouts
+        ):
+            sizes[MICROBATCH] = grid.sizes[grid.microbatch_axis]
         try:
             jaxpr = _lower_fn_jaxpr(op, AbstractMesh(tuple(sizes.values()), tuple(sizes)), layouts, grid)
         except Exception as error:  # Raising is how a partition function declines a sharding.
@@ -120,7 +122,7 @@ def _check_collectives(block: Block, layouts: Sequence[Layout], grid: Grid) -> N
     used = {op: {*axis_names(op.params), *axis_names_inside(op.params)} for op in block.walk()}
     named = set().union(*used.values())
     # A collective or an index would take the devices' shards for plain blocks.
-    if TIME in named or (named and not all(is_contiguous(layout, grid.sizes) for layout in layouts)):
+    if MICROBATCH in named or (named and not all(is_contiguous(layout, grid.sizes) for layout in layouts)):
         raise Unsupported
     dims = [set(grid.describe(axes_on(layout, split.dim))) for layout in layouts for split, _ in splits(layout)]
     if any(axes & named and not axes <= named for axes in dims):
@@ -128,7 +130,9 @@ def _check_collectives(block: Block, layouts: Sequence[Layout], grid: Grid) -> N
     splitting = set().union(*dims)
     for op, names in used.items():
         # An axis that splits nothing may be meant for the very dimension that the microbatches cut.
-        if any(TIME in splitting or (grid.named(n) and op.name not in ("pmax", "pmin")) for n in names - splitting):
+        if any(
+            MICROBATCH in splitting or (grid.named(n) and op.name not in ("pmax", "pmin")) for n in names - splitting
+        ):
             raise Unsupported
 
 

@@ -37,7 +37,7 @@ def _multiply_rows(padded: Padded, lhs: Value, rhs: Value, sizes: Value) -> list
     groups += padded.shape()[: numbers.lhs_ragged_dimensions[0] in numbers.dot_dimension_numbers[0][0]]
     sizes = padded.masked(sizes, 2, 0, padded.dims(2))
     if groups and groups[0] > sizes.shape[-1]:
-        (sizes,) = padded.spell(lambda sizes: jnp.pad(sizes, (0, groups[0] - len(sizes))), sizes)
+        (sizes,) = padded.decompose(lambda sizes: jnp.pad(sizes, (0, groups[0] - len(sizes))), sizes)
     return padded.bind(*padded.neutral([lhs, rhs], 0), sizes)
 
 

@@ -60,7 +60,7 @@ def _draw_rows(padded: Padded, keys: Value) -> list[Value]:
     def numbers(dim: int) -> Array:
         return extents[dim].read(lax.iota(np.uint32, shape[dim]))[0]
 
-    return padded.spell(lambda keys: _draw(op, keys, shape, numbers), keys)
+    return padded.decompose(lambda keys: _draw(op, keys, shape, numbers), keys)
 
 
 def _draw(op: Op, keys: Array, shape: Shape, positions: Callable[[int], Array]) -> list[Array]:

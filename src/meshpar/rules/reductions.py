@@ -179,5 +179,5 @@ def _top_k_of_rows(padded: Padded, x: Value) -> list[Value]:
         values, indices = lax.top_k(ranks, k, axis=dim)
         return [lax.bitcast_convert_type(flip_negatives(values), dtype), indices]
 
-    ranks = padded.spell(lambda x: flip_negatives(lax.bitcast_convert_type(x, bits)), x)
-    return padded.spell(top_k, *padded.neutral(ranks, np.iinfo(bits).min))
+    ranks = padded.decompose(lambda x: flip_negatives(lax.bitcast_convert_type(x, bits)), x)
+    return padded.decompose(top_k, *padded.neutral(ranks, np.iinfo(bits).min))

@@ -58,7 +58,7 @@ def _count_rows(padded: Padded) -> list[Value]:
             extent.read(lax.iota("int32", extent.size))[0].astype(dtype), padded.shape(), (dim,)
         )
 
-    return padded.spell(count)
+    return padded.decompose(count)
 
 
 def _count_locally(local: Local) -> list[Array]:

@@ -65,7 +65,7 @@ def search(
             exploration.run(report)
     call.forget_values()
     if not exploration.best:
-        raise no_fit(survey, exploration, exploration.leanest) if exploration.leanest else exploration.no_plan()
+        raise no_fit(survey, exploration, exploration.smallest) if exploration.smallest else exploration.no_plan()
     found = sorted(exploration.best.values(), key=lambda tried: tried.seconds)
     notes = [f"Times are predicted. Of {exploration.considered:,} layouts, {exploration.planned} were planned in full."]
     notes += [f"No pipeline was tried, since it would be refused: {exploration.no_loop}"] * bool(exploration.no_loop)

@@ -4,10 +4,10 @@
     positions    another of its dimensions that matmuls leave alone: tokens, or an image's height
     layers       what a scan over stacked weights steps through
     experts      a weight's dimension that picks which matrix a row meets, or the rows of a large table
-    units        weights' dimensions of which no two meet in a matmul: heads, hidden units, the vocabulary
+    features     weights' dimensions of which no two meet in a matmul: heads, hidden units, the vocabulary
 
-Of the units that do meet, those win that share out most work for each byte that must then be reduced. In a transformer
-that gives Megatron's splits.
+Of the features that do meet, those win that share out most work for each byte that must then be reduced. In a
+transformer that gives Megatron's splits.
 """
 
 import itertools
@@ -18,15 +18,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from meshpar.analysis.propagate import Mark, Marks, Origin
+from meshpar.analysis.strategy_graph import Kind, Node
+from meshpar.analysis.weights import weights_of
 from meshpar.graph.ir import Op, Value
 from meshpar.graph.reachable import reachable
 from meshpar.layout.grid import Grid
 from meshpar.mesh import ProcessMesh
 from meshpar.pipeline.partition.batch import batch_params
 from meshpar.planned import Planned
-from meshpar.planner.propagate import Mark, Marks, Origin
-from meshpar.planner.strategy_graph import Kind, Node
-from meshpar.planner.weights import weights_of
 
 _LEAST_EXPERT_SHARE = 0.2
 """Experts or tables are worth an axis if they are this share of the weights."""
@@ -177,7 +177,7 @@ class Dimensions:
         return picked[True] > picked[False]
 
     @cached_property
-    def units(self) -> list[Splittable]:
+    def features(self) -> list[Splittable]:
         """The one that shares out most work comes first."""
         unsplit = (node.classes[f] for node in self.graph.nodes if node.rule.heavy for f in node.rule.replicated)
         others = self.classes.stepped.union(unsplit, *(dimension.classes for dimension in self.experts))

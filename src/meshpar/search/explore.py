@@ -20,9 +20,9 @@ from meshpar.search.surrogate import Surrogate
 from meshpar.search.survey import Survey
 
 _MOST_PLANS = 18
-_AXIS_PRICE, _AXIS_PRICE_TO_SHOW = 0.003, 0.05
+_AXIS_PENALTY, _AXIS_PENALTY_TO_SHOW = 0.003, 0.05
 """A mesh with one more axis must promise this much more. It is harder to read."""
-_EFFORT_PRICE = 0.05
+_EFFORT_PENALTY = 0.05
 """A plan that would take all the effort must promise this much more."""
 _KINDS = 4
 """The last plans go to other kinds, if there are fewer than these to show."""
@@ -48,7 +48,7 @@ class Exploration:
         self._usable = usable_memory(survey.hardware)
         self.best: dict[tuple[str, ...], Tried] = {}
         """Of each kind, the fastest plan that fits."""
-        self.leanest: Tried | None = None
+        self.smallest: Tried | None = None
         """Of those that do not fit."""
         self.refusals: list[ShardingError] = []
         self.no_loop: ShardingError | None = None
@@ -92,15 +92,15 @@ class Exploration:
             return None
         mean, deviation = self._surrogate.corrections(self._time_ratios)
         excess = self._rough[:, 1] + self._surrogate.corrections(self._memory_ratios)[0] - math.log(self._usable)
-        seconds = self._rough[:, 0] + mean + 4 * np.maximum(excess, 0) + _AXIS_PRICE * (self._axes - 2)
-        seconds += _EFFORT_PRICE * self._shares
+        seconds = self._rough[:, 0] + mean + 4 * np.maximum(excess, 0) + _AXIS_PENALTY * (self._axes - 2)
+        seconds += _EFFORT_PENALTY * self._shares
         is_open = self._open & (excess < math.log(_HOPELESS))
         if not self.best:
             if is_open.any() and self._effort.left > -1:
                 return _least(seconds, is_open)
-            leanest = _least(excess, self._open)
-            is_leaner = not self.leanest or excess[leanest] < math.log(0.9 * self.leanest.memory / self._usable)
-            return leanest if is_leaner else None
+            smallest = _least(excess, self._open)
+            is_smaller = not self.smallest or excess[smallest] < math.log(0.9 * self.smallest.memory / self._usable)
+            return smallest if is_smaller else None
         is_open &= self._shares <= self._effort.left
         fastest = math.log(max(min(tried.seconds for tried in self.best.values()), 1e-12))
         hopes = seconds - _OPTIMISM * deviation
@@ -109,7 +109,7 @@ class Exploration:
         plans_left = min(self._effort.left / (1 - self._effort.left) * self.planned, _MOST_PLANS - self.planned)
         missing = min(_KINDS, (self.planned + plans_left) // 3 + 1) - len(self.best)
         if others.any() and missing > 0 and (not promising.any() or plans_left < missing + 1):
-            return _least(seconds + _AXIS_PRICE_TO_SHOW * self._axes, others)
+            return _least(seconds + _AXIS_PENALTY_TO_SHOW * self._axes, others)
         return _least(hopes, promising) if promising.any() else None
 
     def _planned(self, one: Parallelism) -> Tried:
@@ -129,7 +129,7 @@ class Exploration:
         if not tried.fits or tried.memory < memory or memory > self._usable:  # Otherwise it may be spending memory.
             self._memory_ratios[one] = max(tried.memory, 1) / memory
         if not tried.fits:
-            self.leanest = min(self.leanest or tried, tried, key=lambda own: own.memory)
+            self.smallest = min(self.smallest or tried, tried, key=lambda own: own.memory)
         elif one.kind not in self.best or tried.seconds < (1 - _SLIGHT_GAIN) * self.best[one.kind].seconds:
             self.best[one.kind] = tried
 

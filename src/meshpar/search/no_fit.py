@@ -13,11 +13,11 @@ from meshpar.search.survey import Survey
 _MOST_DOUBLINGS, _LARGE_SHARE = 10, 0.25
 
 
-def no_fit(survey: Survey, exploration: Exploration, leanest: Tried) -> ShardingError:
-    summary = leanest.plan._summary
+def no_fit(survey: Survey, exploration: Exploration, smallest: Tried) -> ShardingError:
+    summary = smallest.plan._summary
     mesh, boundary = summary.grid.mesh, summary.planned.boundary
     fixes = []
-    if devices := _enough_devices(survey, exploration, leanest):
+    if devices := _enough_devices(survey, exploration, smallest):
         fixes.append(f"use about {devices:,} devices")
     if summary.memory_by_kind.get(ACTIVATIONS, 0) > _LARGE_SHARE * summary.peak_memory:
         if survey.totals.trains and not survey.totals.has_checkpoint:
@@ -37,10 +37,10 @@ def no_fit(survey: Survey, exploration: Exploration, leanest: Tried) -> Sharding
     )
 
 
-def _enough_devices(survey: Survey, exploration: Exploration, leanest: Tried) -> int | None:
-    """By the rough model, scaled to the leanest plan."""
-    model, devices = exploration.model, leanest.parallelism.size(*Use)
-    room = usable_memory(survey.hardware) * model.of(leanest.parallelism).memory / leanest.memory
+def _enough_devices(survey: Survey, exploration: Exploration, smallest: Tried) -> int | None:
+    """By the rough model, scaled to the smallest plan."""
+    model, devices = exploration.model, smallest.parallelism.size(*Use)
+    room = usable_memory(survey.hardware) * model.of(smallest.parallelism).memory / smallest.memory
     for _ in range(_MOST_DOUBLINGS):
         devices *= 2
         if Space(survey, model, devices, None).least_memory(not exploration.no_loop) <= room:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from meshpar.cost.network import tariff_of
+from meshpar.cost.network import latency_bandwidth_of
 from meshpar.cost.roofline import Roofline
 from meshpar.hardware.hardware import Hardware, chip_of, usable_memory
 from meshpar.layout.traffic import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, sent_per_byte
@@ -27,7 +27,7 @@ _SPLIT_SHARE = 0.95
 class Rough(NamedTuple):
     seconds: float
     memory: float
-    """That of the leanest plan."""
+    """That of the smallest plan."""
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Storage:
     """These two are paid in every microbatch, unless there is room to hold the weights and gradients whole."""
     reduce: float = 0.0
     """This is paid once, along the axes that do not split the weights."""
-    lean: float = 0.0
+    stored_bytes: float = 0.0
     """The arguments and the gradients, as they are stored."""
     weights: float = 0.0
     gradients: float = 0.0
@@ -63,12 +63,15 @@ class RoughModel:
     def __init__(self, totals: Totals, hardware: Hardware) -> None:
         self._totals, self._chip, self._usable = totals, chip_of(hardware), usable_memory(hardware)
         self._per_byte = Roofline(hardware).per_byte
-        self._tariff, self._stages = functools.cache(self._find_tariff), functools.cache(self._find_stages)
+        self._latency_bandwidth, self._stages = (
+            functools.cache(self._find_latency_bandwidth),
+            functools.cache(self._find_stages),
+        )
         self._storage = functools.cache(self._find_storage)
-        self._unsplit = self._storage(Parallelism(())).lean or 1
+        self._unsplit = self._storage(Parallelism(())).stored_bytes or 1
 
     def of(self, one: Parallelism) -> Rough:
-        """A turn takes one microbatch through all the stages, and a device has `share` of the batch in it."""
+        """An iteration takes one microbatch through all the stages, and a device has `share` of the batch in it."""
         totals, microbatches, ranks = self._totals, one.looping.microbatches, one.size(Use.PIPELINE)
         share = -(-totals.rows // (one.size(*ON_BATCH) * microbatches)) / totals.rows
         share /= ways(totals.positions, one.size(Use.CONTEXT))
@@ -79,36 +82,38 @@ class RoughModel:
         held = 1 if is_held else storage.share
         compute = self._compute(one, share)
         compute += is_looped * _ACCUMULATOR_PASSES * ranks * storage.gradients * held * self._per_byte
-        in_turn = 0 if is_held else ranks * ((1 + totals.trains) * storage.gather + storage.scatter)
+        in_iteration = 0 if is_held else ranks * ((1 + totals.trains) * storage.gather + storage.scatter)
         once = storage.reduce + is_held * (storage.gather + storage.scatter)
         if not is_looped:  # Only then can it hide behind the work.
-            in_turn, once = in_turn + once, 0.0
-        turn = compute + self._activation_traffic(one, share) + self._exposed(in_turn, compute)
-        once += totals.update * storage.lean / self._unsplit
+            in_iteration, once = in_iteration + once, 0.0
+        iteration = compute + self._activation_traffic(one, share) + self._exposed(in_iteration, compute)
+        once += totals.update * storage.stored_bytes / self._unsplit
         if ranks == 1:
-            return Rough(microbatches * turn + once, memory)
-        return Rough(self._ticks(one, share, turn) + self._delivery(one, storage, held) + once, memory)
+            return Rough(microbatches * iteration + once, memory)
+        return Rough(self._ticks(one, share, iteration) + self._delivery(one, storage, held) + once, memory)
 
     def saves_memory(self, one: Parallelism, other: Parallelism) -> bool:
-        lean, other_lean = (self._storage(own._replace(looping=Looping())).lean for own in (one, other))
-        return lean < (1 - _SLIGHT_SAVING) * other_lean
+        stored_bytes, other_bytes = (
+            self._storage(own._replace(looping=Looping())).stored_bytes for own in (one, other)
+        )
+        return stored_bytes < (1 - _SLIGHT_SAVING) * other_bytes
 
     def _memory(self, one: Parallelism, share: float, storage: Storage) -> float:
         totals, (microbatches, virtual, schedule, by_stack) = self._totals, one.looping
         ranks, tensor = one.size(Use.PIPELINE), one.size(Use.TENSOR)
         stashed = min(1 + (ranks - 1) / (ranks * virtual), microbatches / ranks) * (1 + (schedule == "zero_bubble"))
         activations = share * (stashed * totals.saved + totals.passing) * (1 - _SPLIT_SHARE + _SPLIT_SHARE / tensor)
-        inputs = sum(size / ways(room.units, tensor) for room, size in totals.inputs.items()) * share * microbatches
+        inputs = sum(size / ways(room.features, tensor) for room, size in totals.inputs.items()) * share * microbatches
         inputs /= tensor if one.splits_batch_further else 1
         copies = storage.shards * (1 + (ranks > 1 and (virtual > 1 or not by_stack)))
-        return storage.lean + activations + inputs + copies
+        return storage.stored_bytes + activations + inputs + copies
 
-    def _ticks(self, one: Parallelism, share: float, turn: float) -> float:
+    def _ticks(self, one: Parallelism, share: float, iteration: float) -> float:
         (microbatches, virtual, schedule, by_stack), stages = one.looping, one.along(Use.PIPELINE)
         ranks, is_split = one.size(Use.PIPELINE), schedule == "zero_bubble"
         typical, heaviest = self._stages(ranks * virtual, by_stack)
         ticks = microbatches + (virtual - 1) * max(microbatches, ranks) + (ranks - 1) / (3 if is_split else 1)
-        work = turn * (ticks * typical + microbatches * (heaviest - typical)) * (_UNEVEN_TICKS if is_split else 1)
+        work = iteration * (ticks * typical + microbatches * (heaviest - typical)) * (_UNEVEN_TICKS if is_split else 1)
         send = self._seconds(PERMUTE, one.axes, stages, Amount(self._totals.width * share / one.size(Use.TENSOR), 1))
         waits = _BRANCHES * (1 + 2 * is_split) * self._chip.family.host_wait
         return work + (ticks + (ranks - 1) * self._totals.trains) * ((1 + self._totals.trains) * send + waits)
@@ -127,7 +132,9 @@ class RoughModel:
         found, tensor, expert = 0.0, one.size(Use.TENSOR), one.size(Use.EXPERT)
         for room, compute in self._totals.by_example.items():
             reading = compute.weight_bytes / ways(room.experts, expert) * self._per_byte
-            found += max(compute.seconds * share, reading) / ways(room.units, tensor) + compute.light * share / tensor
+            found += (
+                max(compute.seconds * share, reading) / ways(room.features, tensor) + compute.light * share / tensor
+            )
             found += compute.launches * self._chip.family.launch
         return found
 
@@ -150,7 +157,7 @@ class RoughModel:
         found, ranks = Storage(), one.size(Use.PIPELINE)
         for stored, holding in self._totals.stored.items():
             shape, parts = list(stored.shape), 1
-            for dim, count in ((stored.units, one.size(Use.TENSOR)), (stored.experts, one.size(Use.EXPERT))):
+            for dim, count in ((stored.features, one.size(Use.TENSOR)), (stored.experts, one.size(Use.EXPERT))):
                 if dim is not None and shape[dim] >= count:
                     shape[dim], parts = -(-shape[dim] // count), parts * count
             shape[:1] = [size // math.gcd(size, ranks) if stored.is_stack else size for size in shape[:1]]
@@ -158,7 +165,7 @@ class RoughModel:
             of_state = _dividing(shape, [axis for axis in one.state_axes if axis not in in_place])
             own = tuple(axis for axis in of_state if axis in one.weight_axes)
             count, state_count = (math.prod(axis.size for axis in axes) for axes in (own, of_state))
-            found.lean += holding.nbytes / (parts * ranks * (count if stored.is_weight else state_count))
+            found.stored_bytes += holding.nbytes / (parts * ranks * (count if stored.is_weight else state_count))
             if not stored.is_weight:
                 continue
             weights, uses = holding.as_used / (parts * ranks), holding.uses / ranks
@@ -181,29 +188,32 @@ class RoughModel:
             gradients = (
                 stored.is_trained * holding.leaves * math.prod(stored.shape) * _ACCUMULATOR_BYTES / (parts * ranks)
             )
-            found.gradients, found.lean = found.gradients + gradients, found.lean + gradients / state_count
+            found.gradients, found.stored_bytes = (
+                found.gradients + gradients,
+                found.stored_bytes + gradients / state_count,
+            )
         return found
 
     def _seconds(self, kind: str, axes: MeshAxes, group: MeshAxes, whole: Amount) -> float:
         """`whole` has the bytes of the larger side, on one device and over all the runs."""
         if not group:
             return 0.0
-        latency, per_byte = self._tariff(kind, axes, group)
+        latency, per_byte = self._latency_bandwidth(kind, axes, group)
         return whole.count * latency + whole.size * per_byte
 
-    def _find_tariff(self, kind: str, axes: MeshAxes, group: MeshAxes) -> tuple[float, float]:
+    def _find_latency_bandwidth(self, kind: str, axes: MeshAxes, group: MeshAxes) -> tuple[float, float]:
         """The latency, and the seconds for each byte of the larger side. A ring may go in two levels."""
         size, devices = (math.prod(axis.size for axis in own) for own in (group, axes))
         members = math.prod(count for axis, count in zip(axes, inside_domain(axes, self._chip.domain)) if axis in group)
 
         def per_byte(size: int, domains: int) -> float:
             sent = sent_per_byte(kind, size) / (size if kind == ALL_GATHER else 1)
-            return sent and sent * tariff_of(self._chip, devices, kind, size, domains).per_byte
+            return sent and sent * latency_bandwidth_of(self._chip, devices, kind, size, domains).per_byte
 
         found = per_byte(size, domains := size // members)
         if kind in (ALL_GATHER, ALL_REDUCE):
             found = min(found, per_byte(members, 1) + per_byte(domains, domains) / members)
-        return tariff_of(self._chip, devices, kind, size, domains).latency, found
+        return latency_bandwidth_of(self._chip, devices, kind, size, domains).latency, found
 
     def _find_stages(self, stages: int, by_stack: bool) -> tuple[float, float]:
         """The shares of the work that a typical stage and the heaviest have."""

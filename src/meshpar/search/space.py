@@ -33,7 +33,7 @@ class Space:
             Use.PIPELINE: survey.stages or len(self._totals.layers),
             Use.EXPERT: max((one.size for one in dimensions.experts), default=1),
             Use.CONTEXT: self._totals.positions,
-            Use.TENSOR: max((one.size for one in dimensions.units), default=1),
+            Use.TENSOR: max((one.size for one in dimensions.features), default=1),
         }
         self._stacked = [one.size for one in dimensions.stacks.values()]
 
@@ -42,10 +42,10 @@ class Space:
         shapes.sort(key=lambda looped: self._score(looped[0]))
         seen: dict[tuple[str, ...], int] = {}
         found: dict[Parallelism, Rough] = {}
-        leanest = min(shapes, key=lambda looped: min(self._model.of(one).memory for one in looped), default=None)
+        smallest = min(shapes, key=lambda looped: min(self._model.of(one).memory for one in looped), default=None)
         for i, looped in enumerate(shapes):
             seen[looped[0].kind] = seen.get(looped[0].kind, 0) + 1
-            if i < _MOST_SHAPES or seen[looped[0].kind] <= _MOST_OF_A_KIND or looped is leanest:
+            if i < _MOST_SHAPES or seen[looped[0].kind] <= _MOST_OF_A_KIND or looped is smallest:
                 variants = list(self._variants(looped))
                 found |= {
                     one: self._model.of(one) for one in list(filter(self._spreads_something, variants)) or variants

@@ -70,7 +70,7 @@ class Writer:
         """One annotation is enough for each dimension, since completion carries it to the others."""
         dimensions = self._dimensions
         kinds = {Use.PIPELINE: [*dimensions.stacks.values()] * one.looping.by_stack, Use.EXPERT: dimensions.experts}
-        kinds[Use.TENSOR] = dimensions.units
+        kinds[Use.TENSOR] = dimensions.features
         split = {own: use for use, found in kinds.items() for own in found if 1 < one.size(use) <= own.size}
         by_class: dict[int, Splittable] = {number: own for own in reversed(split) for number in own.classes}
 

@@ -136,7 +136,7 @@ class Survey:
     def _use_of(self, value: Value, dim: int) -> Use | None:
         dimensions = self.dimensions
         number = dimensions.classes.of(value, dim)
-        kinds = {Use.EXPERT: dimensions.experts, Use.TENSOR: dimensions.units, Use.CONTEXT: dimensions.positions}
+        kinds = {Use.EXPERT: dimensions.experts, Use.TENSOR: dimensions.features, Use.CONTEXT: dimensions.positions}
         kinds[Use.PIPELINE] = list(dimensions.stacks.values())
         if number in dimensions.examples or (
             dim == 0 and value in map(dimensions.params.__getitem__, dimensions.batch)

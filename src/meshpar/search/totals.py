@@ -6,18 +6,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from meshpar.analysis.strategy_graph import Kind, Node
 from meshpar.cost.estimate import Estimate
 from meshpar.graph.ir import CHECKPOINT, Block, Op, Value
 from meshpar.hardware.chips import Chip
 from meshpar.planned import Planned
-from meshpar.planner.strategy_graph import Kind, Node
 from meshpar.search.dimensions import Dimensions, Splittable
 
 
 class Room(NamedTuple):
     """Into how many parts the tensor axes and the expert axes could cut something."""
 
-    units: int = 1
+    features: int = 1
     experts: int = 1
 
 
@@ -44,7 +44,7 @@ class Alike(NamedTuple):
     """Arguments that are alike in all that matters to how they can be stored."""
 
     shape: tuple[int, ...]
-    units: int | None
+    features: int | None
     experts: int | None
     """These two are its dimensions of each kind."""
     is_stack: bool
@@ -78,7 +78,7 @@ class Totals:
     passing: int = 0
     """These are the other activations at the peak."""
     reduced: Amount = field(default_factory=Amount)
-    """A split of the units reduces these activations."""
+    """A split of the features reduces these activations."""
     routed: Amount = field(default_factory=Amount)
     """These activations go to experts and back."""
     looked_up: Amount = field(default_factory=Amount)
@@ -112,14 +112,14 @@ def totals_of(planned: Planned, dimensions: Dimensions, probe: Estimate, chip: C
 class _Tally:
     def __init__(self, dimensions: Dimensions, totals: Totals) -> None:
         self._dimensions, self._totals, self._graph = dimensions, totals, dimensions.graph
-        self._units, self._experts = _sizes_by_class(dimensions.units), _sizes_by_class(dimensions.experts)
+        self._features, self._experts = _sizes_by_class(dimensions.features), _sizes_by_class(dimensions.experts)
         self._positions = _sizes_by_class(dimensions.positions)
         totals.trains = any(node.op and node.op.site.is_backward for node in self._graph.nodes)
 
     def _room(self, values: Iterable[Value]) -> Room:
         found, dimensions = [1, 1], self._dimensions
         for value in values:
-            for i, sizes in enumerate((self._units, self._experts)):
+            for i, sizes in enumerate((self._features, self._experts)):
                 for dim, size in dimensions.sizes_in(value, sizes).items():
                     found[i] = max(found[i], min(size, sizes[dimensions.classes.of(value, dim)]))
         return Room(*found)
@@ -159,13 +159,13 @@ class _Tally:
             if param not in dimensions.owners:
                 totals.inputs[self._room([param])] += copies * param.nbytes
                 continue
-            units, experts = (
-                min(dimensions.sizes_in(param, own), default=None) for own in (self._units, self._experts)
+            features, experts = (
+                min(dimensions.sizes_in(param, own), default=None) for own in (self._features, self._experts)
             )
             is_stack, used = 0 in dimensions.sizes_in(param, stacks), dimensions.weights.get(leaf)
             is_trained = bool(node.reads) if returns_state else _classes_of(used or param, dimensions) in with_gradient
             alike = Alike(
-                param.shape, units, experts, is_stack, bool(used), bool(used and totals.trains and is_trained)
+                param.shape, features, experts, is_stack, bool(used), bool(used and totals.trains and is_trained)
             )
             holding = totals.stored[alike]
             holding.nbytes += copies * param.nbytes
@@ -177,19 +177,19 @@ class _Tally:
 
     def add_traffic(self) -> None:
         dimensions, totals = self._dimensions, self._totals
-        for size, times in dimensions.reduced(dimensions.units):
+        for size, times in dimensions.reduced(dimensions.features):
             totals.reduced.add(size, times)
         routed: dict[Value, float] = {}
         for node in (node for node in self._graph.nodes if node.op and node.kind is Kind.OP):
             own = [value for value in (*node.reads, *node.writes) if not self._is_shared(value)]
             if node.rule.heavy and self._mixes_positions(node):
-                heads = self._room(own).units
+                heads = self._room(own).features
                 totals.mixed[heads].add(sum(value.nbytes for value in own) / len(own), len(own) * node.weight)
                 totals.keys[heads] += node.weight * 2 * min(value.nbytes for value in node.reads[:2])
             if not own or self._room(filter(self._is_shared, (*node.reads, *node.writes))).experts == 1:
                 continue
             if node.rule.heavy:
-                routed |= {value: node.weight for value in own if self._room([value]).units == 1}
+                routed |= {value: node.weight for value in own if self._room([value]).features == 1}
             elif node.op and node.op.name.startswith(("gather", "scatter")):
                 totals.looked_up.add(max(value.nbytes for value in own), node.weight)
         for value, times in routed.items():

@@ -10,7 +10,7 @@ from meshpar.graph.dce import prune
 from meshpar.graph.importer import import_jaxpr
 from meshpar.graph.ir import Block
 from meshpar.graph.manual import axis_names
-from meshpar.graph.ports import turns
+from meshpar.graph.ports import iterations
 from meshpar.graph.settings import needs_x64, x64_if
 from meshpar.layout.grid import Axes, Grid
 from meshpar.layout.traffic import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, REDUCE_SCATTER, Transfer, sent_per_byte
@@ -41,7 +41,7 @@ def transfers_in(jaxpr: Any, grid: Grid) -> tuple[Transfer, ...]:
 def _transfers(block: Block, named: Mapping[str, Axes], grid: Grid, count: int) -> Iterator[Transfer]:
     for op in block.ops:
         for region in op.regions:
-            yield from _transfers(region, named, grid, count * turns(op))
+            yield from _transfers(region, named, grid, count * iterations(op))
         if kind := _KINDS.get(op.name):
             axes = tuple(axis for name in axis_names(op.params) for axis in named.get(name, ()))
             groups = op.params.get("axis_index_groups")

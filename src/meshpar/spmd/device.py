@@ -18,7 +18,7 @@ class Device:
 
     grid: Grid
     microbatch: Any = None
-    """The index along the grid's axis in time."""
+    """The index along the grid's microbatch axis."""
     in_branch: bool = False
     """Inside a branch that only some devices take, where `ppermute` would wait for the rest for ever."""
 
@@ -29,7 +29,7 @@ class Device:
     def index(self, axes: Axes) -> Array:
         total = jnp.int32(0)
         for n, axis in enumerate(axes):
-            own = self.microbatch if axis == self.grid.time else lax.axis_index(self.grid.names[axis])
+            own = self.microbatch if axis == self.grid.microbatch_axis else lax.axis_index(self.grid.names[axis])
             total = total * self.grid.sizes[axis] + own if n else jnp.int32(own)
         return total
 

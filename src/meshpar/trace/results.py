@@ -66,15 +66,15 @@ def pair_new_state(traced: Traced) -> dict[int, int]:
         named = [call.traced_slots[int(slot)].labels[0], *path]
         for start in range(len(named) + 1):
             by_ending[value.shape, *named[start:]].append(p)
-    pairs, turns = {}, Counter[tuple[Any, ...]]()
+    pairs, iterations = {}, Counter[tuple[Any, ...]]()
     for r, stacked in itertools.product(results, (0, 1)):
         shape, path = block.results[r].shape[stacked:], own[r][1:]
         endings = ((shape, *path[start:]) for start in range(len(path) + 1))
         if r not in pairs and shape and (ending := next(filter(by_ending.get, endings), None)):
-            param = by_ending[ending][turns[ending] % len(by_ending[ending])]
+            param = by_ending[ending][iterations[ending] % len(by_ending[ending])]
             if not stacked or len(ending) >= len(theirs[param]):
                 pairs[r] = param
-                turns[ending] += 1
+                iterations[ending] += 1
     return pairs
 
 

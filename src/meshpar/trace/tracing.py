@@ -17,8 +17,7 @@ from meshpar.errors import ShardingError, ShardingWarning
 from meshpar.graph.importer import import_jaxpr
 from meshpar.graph.ir import ANNOTATION, Block
 from meshpar.mesh import ProcessMesh, use_default_mesh
-from meshpar.passes.shard_maps import join_shard_maps
-from meshpar.passes.simplify import simplify
+from meshpar.passes.order import CANONICAL
 from meshpar.rules.registry import is_known
 from meshpar.source import Line, caller
 from meshpar.trace.arrays import Form, separated, to_arrays, without_references
@@ -110,8 +109,8 @@ def _trace(fn: Callable[..., Any], call: Call, types: list[jax.ShapeDtypeStruct]
     with compat.default_promotion():
         block = import_jaxpr(jaxpr, is_known)
         _warn_of_dropped_annotations(block)
-        simplify(block)
-        join_shard_maps(block)
+        for run in CANONICAL:
+            run(block)
     return Traced(str(getattr(getattr(fn, "func", fn), "__name__", "step")), call, line, block, shapes, *found[-1])
 
 

@@ -11,9 +11,9 @@ from meshpar.annotate.primitive import Role
 from meshpar.annotate.scopes import as_written
 from meshpar.annotate.trees import path_text
 from meshpar.errors import ShardingError
-from meshpar.experts.primitives import experts_p
 from meshpar.graph.ir import ANNOTATION, Op
 from meshpar.jit import Method, Step, check_runnable
+from meshpar.ops.experts.primitives import experts_p
 from meshpar.planned import Planned, plan
 from meshpar.runtime.moving import no_mesh_around, own_copy, placed
 from meshpar.source import caller

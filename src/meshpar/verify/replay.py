@@ -91,11 +91,11 @@ class Replay:
             )
 
         op, visits = run.op, self._visits[run.op]
-        turn = f", in turn {visits} of its loop" if visits > 1 else ""
+        iteration = f", in iteration {visits} of its loop" if visits > 1 else ""
         return ShardingError(
-            f"{op.name} at {op.site.line_or(self._planned.line)} ({op.site.phase} pass{turn}) is the first op to part "
-            f"from one device: run on {shown(run.operands)} to give {shown(run.results)}, {symptom}. If its rule "
-            "is your own, correct that, with `_` for each dimension that the op needs replicated."
+            f"{op.name} at {op.site.line_or(self._planned.line)} ({op.site.phase} pass{iteration}) is the first op to "
+            f"part from one device: run on {shown(run.operands)} to give {shown(run.results)}, {symptom}. If its "
+            "rule is your own, correct that, with `_` for each dimension that the op needs replicated."
         )
 
 

@@ -79,7 +79,7 @@ class _Blocks:
 
 
 def round_a_ring(own: Pass, device: Device, axes: Axes) -> Contribution:
-    """Each turn sends its keys on before it works on them, so the send can overlap the work. Their gradients follow."""
+    """Each iteration sends its keys on before it works on them, so the two can overlap. Their gradients follow."""
     blocks = _Blocks(own, device, axes)
     pairs = [(i, (i + 1) % blocks.count) for i in range(blocks.count)]
     passed = functools.partial(jax.tree.map, lambda x: device.permute(x, axes, pairs))
@@ -88,7 +88,7 @@ def round_a_ring(own: Pass, device: Device, axes: Axes) -> Contribution:
         part = blocks.against(keys, (blocks.index - hops) % blocks.count)
         return Contribution(own.merged(so_far.of_queries, part.of_queries), added(passed(so_far.of_keys), part.of_keys))
 
-    def turn(state: tuple[Contribution, Side], hops: Array) -> tuple[tuple[Contribution, Side], None]:
+    def iteration(state: tuple[Contribution, Side], hops: Array) -> tuple[tuple[Contribution, Side], None]:
         so_far, keys = state
         coming = passed(keys)
         return (visit(so_far, keys, hops), coming), None
@@ -97,7 +97,7 @@ def round_a_ring(own: Pass, device: Device, axes: Axes) -> Contribution:
     coming = passed(keys)
     state = own.part(blocks.queries, keys, own.options.window), coming
     if blocks.count > 2:
-        state, _ = lax.scan(turn, state, jnp.arange(1, blocks.count - 1, dtype=np.int32))
+        state, _ = lax.scan(iteration, state, jnp.arange(1, blocks.count - 1, dtype=np.int32))
     whole = visit(*state, blocks.count - 1)
     return Contribution(blocks.returned(whole.of_queries), blocks.returned(passed(own.narrowed(whole.of_keys))))
 
@@ -125,12 +125,12 @@ def _causally(own: Pass, keys: Side, device: Device, axes: Axes) -> Contribution
             gradients = tuple(lax.dynamic_update_slice_in_dim(whole, piece, start, 1) for whole, piece in pieces)
         return gradients
 
-    def turn(so_far: Contribution, source: Array) -> tuple[Contribution, None]:
+    def iteration(so_far: Contribution, source: Array) -> tuple[Contribution, None]:
         part = blocks.against(keys_of(source), source)
         return Contribution(own.merged(so_far.of_queries, part.of_queries), placed(so_far.of_keys, part, source)), None
 
     first = own.part(blocks.queries, keys_of(index), own.options.window)
     zeros = () if own.is_forward else tuple(map(jnp.zeros_like, keys.arrays))
     others = (index + jnp.arange(1, blocks.count, dtype=np.int32)) % blocks.count
-    whole, _ = lax.scan(turn, Contribution(first.of_queries, placed(zeros, first, index)), others)
+    whole, _ = lax.scan(iteration, Contribution(first.of_queries, placed(zeros, first, index)), others)
     return Contribution(blocks.returned(whole.of_queries), whole.of_keys)

@@ -50,13 +50,13 @@ def unread_stacks(section: Program) -> Iterator[Buffer]:
 def scan_into(scan: Run, operands: Sequence[Any], body: Region, totals: Mapping[Buffer, Total]) -> list[Any]:
     """Runs the scan. In place of each stack that has a total, it gives the new total.
 
-    Totals and stacked operands may have more rows than the scan has turns.
+    Totals and stacked operands may have more rows than the scan has iterations.
     """
     params = scan.op.params
     consts, carry = params["consts"], params["carry"]
     into = {i: totals[stack] for i, stack in enumerate(scan.results) if stack in totals}
 
-    def turn(state: tuple[list[Any], dict[int, Array]], at: Array) -> tuple[Any, dict[int, Any]]:
+    def iteration(state: tuple[list[Any], dict[int, Array]], at: Array) -> tuple[Any, dict[int, Any]]:
         carried, sums = state
         inputs = (lax.dynamic_index_in_dim(stack, at, keepdims=False) for stack in operands[consts + carry :])
         results = body([*operands[:consts], *carried, *inputs])
@@ -68,5 +68,5 @@ def scan_into(scan: Run, operands: Sequence[Any], body: Region, totals: Mapping[
 
     start = list(operands[consts : consts + carry]), {i: total.so_far for i, total in into.items()}
     rows = jnp.arange(params["length"], dtype=jnp.uint32)
-    (carried, sums), stacks = lax.scan(turn, start, rows, reverse=params["reverse"], unroll=params["unroll"])
+    (carried, sums), stacks = lax.scan(iteration, start, rows, reverse=params["reverse"], unroll=params["unroll"])
     return carried + [(sums | stacks)[i] for i in range(carry, len(scan.results))]

@@ -123,7 +123,7 @@ class Assembly:
         region, op = self._region(section), value.producer
         if op is not None and self._is_redone(op, section):
             copy = self._run(op, section)
-            if not (op.in_time and op in self._free):
+            if not (op.microbatching and op in self._free):
                 unnamed(copy)
             return
         if op is not None and op in self._sections:
@@ -183,7 +183,7 @@ class Assembly:
 
     def _outside(self, value: Value, names: dict[Value, Value]) -> Value:
         if value.producer in self._sections and value not in names:
-            names[value] = self._leave([value], copy_value(value, timed=False))
+            names[value] = self._leave([value], copy_value(value, microbatched=False))
         return names.get(value, value)
 
 

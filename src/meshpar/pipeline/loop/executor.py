@@ -66,8 +66,8 @@ class _Executor:
             nothing = identity(how, slot.dtype) if isinstance(how, Partial) else None
             start[bin_] = _empty(slot, slot.depth) if nothing is None else jnp.full(slot.shape, nothing)
 
-        def tick(buffers: list[Array], turns: Array) -> tuple[list[Array], None]:
-            after = self._tick(dict(zip(start, buffers)), turns)
+        def tick(buffers: list[Array], actions: Array) -> tuple[list[Array], None]:
+            after = self._tick(dict(zip(start, buffers)), actions)
             return [after[slot] for slot in start], None
 
         buffers, _ = lax.scan(
@@ -112,13 +112,13 @@ class _Executor:
                         table[receiver, t + 1, row] = numbers.get((row, stage), -1), microbatch
         return table[:, :-1]
 
-    def _tick(self, buffers: Carry, turns: Array) -> Carry:
+    def _tick(self, buffers: Carry, actions: Array) -> Carry:
         footprint, slots = self._footprint, self._slots
         arrived: Carry = {slot: buffers[slot] for slot in slots.pairs}
         buffers = buffers | {slot: _empty(slot) for slot in slots.pairs}
         done = forwards_done = jnp.int32(0)
         for number, branch in enumerate(footprint.chain):
-            done = self._take_turn(branch, number, turns, done, arrived, buffers)
+            done = self._take_turn(branch, number, actions, done, arrived, buffers)
             forwards_done = done if branch.kind == "F" else forwards_done
         # The CPU runs a collective where it stands, so an early one would be a second barrier in the tick.
         early = [slot for slot in slots.pairs if self._device.platform != "cpu" and footprint.goes_early(slot)]
@@ -133,10 +133,10 @@ class _Executor:
         return buffers
 
     def _take_turn(
-        self, branch: TickBranch, number: int, turns: Array, done: Array, arrived: Carry, buffers: Carry
+        self, branch: TickBranch, number: int, actions: Array, done: Array, arrived: Carry, buffers: Carry
     ) -> Array:
         """Updates `buffers`. `done` ties each turn to the one before, which keeps the collectives in one order."""
-        slots, region, (turn, microbatch) = self._slots, branch.regions[0], turns[_row(branch)]
+        slots, region, (turn, microbatch) = self._slots, branch.regions[0], actions[_row(branch)]
         if branch.arrivals:
             written: list[Slot | Bin] = [slots.stashes[port] for port in branch.arrivals]
         else:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 
 from meshpar.cost.fusion import local_bytes
-from meshpar.cost.prices import Prices
+from meshpar.cost.model import CostModel
 from meshpar.graph.ir import SCAN
 from meshpar.graph.ports import End, Port
 from meshpar.layout.layout import Partial
@@ -16,8 +16,8 @@ from meshpar.program import Buffer, Carried, Moment, Program, Reshard, Run
 
 
 class LoopFootprint:
-    def __init__(self, run: Run, prices: Prices) -> None:
-        self.slots = slots = Slots(run, prices)
+    def __init__(self, run: Run, cost_model: CostModel) -> None:
+        self.slots = slots = Slots(run, cost_model)
         self.ranks, self.lanes, self.added_by_row = slots.ranks, slots.loop.overlap, slots.added_by_row
         self.chain = branches_of(slots)
         self.branches = 0 if self.runs_every_tick else len(self.chain)

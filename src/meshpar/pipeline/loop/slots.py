@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from meshpar.cost.prices import Prices
+from meshpar.cost.model import CostModel
 from meshpar.graph.ports import OUTSIDE, End, Port
 from meshpar.layout.grid import Axes, Shape
 from meshpar.layout.layout import Partial, local_shape
@@ -78,8 +78,8 @@ def accumulator_type(dtype: Any) -> Any:
 
 
 class Slots:
-    def __init__(self, run: Run, prices: Prices) -> None:
-        self.run, self.grid, self._prices = run, prices.grid, prices
+    def __init__(self, run: Run, cost_model: CostModel) -> None:
+        self.run, self.grid, self._cost_model = run, cost_model.grid, cost_model
         self.loop: Loop = run.op.params["loop"]
         self.ranks = [section.stage % self.loop.schedule.ranks for section in self.loop.sections]
         self.ports: list[Port] = run.op.params["ports"]
@@ -168,7 +168,7 @@ class Slots:
         buffer = self.source(end)
         new = Slot((self.loop.overlap, *self._shape(buffer)), buffer.value.dtype, 1, {rank: port})
         same = [axis for axis in grid.devices if axis not in grid.mpmd and not buffer.layout[axis] and self._may_share]
-        sharers = self._prices.sharers(tuple(same), new.nbytes)
+        sharers = self._cost_model.sharers(tuple(same), new.nbytes)
         sharers = () if new.size % grid.size(sharers) else sharers
         taken = [self.sends[other] for other in self.sends if other.reads[0].region == end.region]
         alike = (s for s in self.pairs if (s.shape, s.dtype, self.sharers[s]) == (new.shape, new.dtype, sharers))

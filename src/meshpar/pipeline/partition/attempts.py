@@ -3,25 +3,26 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from meshpar.analysis.annotated import AnnotatedStep
+from meshpar.analysis.strategy_graph import Boundary
 from meshpar.cost.work import global_flops
 from meshpar.errors import ShardingError
 from meshpar.graph.copying import copy_block, rewrite
 from meshpar.graph.ir import Block
 from meshpar.layout.grid import Grid
-from meshpar.passes.padding import pad
-from meshpar.pipeline.partition.batch import sort_by_time, ways_to_cut
+from meshpar.passes.padding.pad import pad
+from meshpar.pipeline.partition.batch import sort_by_timing, ways_to_cut
 from meshpar.pipeline.partition.error_checks import detach_error_checks
 from meshpar.pipeline.partition.phases import without_checkpoints
 from meshpar.pipeline.partition.rows import open_rows, uneven_groups
 from meshpar.pipeline.partition.when import Timings, When
-from meshpar.planner.strategy_graph import Boundary
 from meshpar.rules import Rules
 
 _MOST_WORK_OUTSIDE = 0.1
 """Leaves of the batch may pass whole if the matmuls before the loop then do at most this share of the loop's work."""
 
 
-def timed(
+def microbatched(
     step: Block, boundary: Boundary, batch: Sequence[bool], grid: Grid, rules: Rules
 ) -> tuple[Block, Block, Timings]:
     """The padded step, a copy of it without checkpoints, and when each op of that runs."""
@@ -31,7 +32,7 @@ def timed(
         rewrite(block, without_checkpoints)
         rewrite(block, detach_error_checks)
         try:
-            timings = sort_by_time(block, boundary, list(itertools.compress(block.params, cut)), grid, rules)
+            timings = sort_by_timing(block, boundary, list(itertools.compress(block.params, cut)), grid, rules)
         except ShardingError as error:
             refusals.append(error)
             continue
@@ -51,5 +52,5 @@ def _attempts(
         open_rows(plain, boundary, params, grid, rules)
         groups = uneven_groups(plain, boundary, params, grid, rules) if by_groups else []
         if groups or not by_groups:
-            pad(plain, boundary, groups + params, grid, rules)
+            pad(AnnotatedStep(plain, boundary, grid, rules), groups + params)
             yield plain, cut

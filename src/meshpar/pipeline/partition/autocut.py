@@ -8,12 +8,12 @@ import numpy as np
 from meshpar.cost.work import global_flops
 from meshpar.errors import refusal
 from meshpar.graph.ir import SCAN, Op, Value
-from meshpar.pipeline.partition.cut_prices import CutPrices, Load
+from meshpar.pipeline.partition.cut_costs import CutCosts, Load
 from meshpar.pipeline.partition.stacks import Cut
 from meshpar.rules import Rules
 
 _MOST_CUTTINGS = 3
-_LEANER = 0.97
+_SMALLER = 0.97
 """A slower cutting is kept in reserve only if its stages hold at most this share of a faster one's weights."""
 
 
@@ -44,9 +44,9 @@ class CutPoint(NamedTuple):
     """The bytes that cross it."""
 
 
-def cuttings(shares: Mapping[Op, Share], stacks: Container[Op], prices: CutPrices, rules: Rules) -> list[Cutting]:
+def cuttings(shares: Mapping[Op, Share], stacks: Container[Op], cost_model: CutCosts, rules: Rules) -> list[Cutting]:
     """The best way to cut the forward ops in `shares`, and then some that hold less."""
-    ops, count = list(shares), prices.stages
+    ops, count = list(shares), cost_model.stages
     places = _places(shares, stacks, rules)
     if len(places) - 1 < count:  # Layers that share their weights can be cut too, though each stage then needs them.
         places = _places(shares, {op for op in ops if op.name == SCAN}, rules)
@@ -60,11 +60,11 @@ def cuttings(shares: Mapping[Op, Share], stacks: Container[Op], prices: CutPrice
         work, weights = np.diff([(place.work, place.weights) for place in (places[0], *chosen, places[-1])], axis=0).T
         if _is_in_place(ops, chosen):
             weights -= shares[ops[chosen[0].position]].weights / count
-        of_ranks = weights.reshape(-1, prices.ranks).sum(0)
+        of_ranks = weights.reshape(-1, cost_model.ranks).sum(0)
         loads[chosen] = Load(work.max(), sum({place.width for place in chosen}), of_ranks.max())
     found: list[tuple[CutPoint, ...]] = []
-    for chosen in prices.ranked(loads):
-        if not found or loads[chosen].weights < _LEANER * loads[found[-1]].weights:
+    for chosen in cost_model.ranked(loads):
+        if not found or loads[chosen].weights < _SMALLER * loads[found[-1]].weights:
             found.append(chosen)
     return [_cutting(ops, chosen) for chosen in found[: _MOST_CUTTINGS - 1] + found[_MOST_CUTTINGS - 1 :][-1:]]
 

@@ -5,6 +5,8 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
+from meshpar.analysis.propagate import Mark, Marks, Origin, propagate
+from meshpar.analysis.strategy_graph import Boundary, Node, StrategyGraph
 from meshpar.annotate.trees import is_key
 from meshpar.errors import ShardingError, refusal
 from meshpar.graph.ir import RESIZE, Block, Value
@@ -13,8 +15,6 @@ from meshpar.layout.grid import Grid
 from meshpar.layout.layout import Split
 from meshpar.pipeline.partition.when import Timing, Timings, UncutTimings, When
 from meshpar.pipeline.per_microbatch import Slices
-from meshpar.planner.propagate import Mark, Marks, Origin, propagate
-from meshpar.planner.strategy_graph import Boundary, Node, StrategyGraph
 from meshpar.rules import Rules
 
 _MOST_WAYS = 5
@@ -45,7 +45,7 @@ def ways_to_cut(block: Block, boundary: Boundary, batch: Sequence[bool]) -> list
     return [[param in way for param in block.params] for way in itertools.islice(ways, _MOST_WAYS)]
 
 
-def sort_by_time(block: Block, boundary: Boundary, cut: Sequence[Value], grid: Grid, rules: Rules) -> Timings:
+def sort_by_timing(block: Block, boundary: Boundary, cut: Sequence[Value], grid: Grid, rules: Rules) -> Timings:
     graph = StrategyGraph(block, boundary, rules)
     marks = propagate(graph, grid)
     grid, slices = marks.grid, grid.sizes[-1]

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from meshpar.analysis.strategy_graph import Node
 from meshpar.graph.copying import Renaming, copy_op
+from meshpar.graph.decompose import decomposed_anew
 from meshpar.graph.ir import CHECKPOINT, Block, Op, Value
 from meshpar.graph.reachable import reachable
-from meshpar.graph.spelling import spelled_anew
 from meshpar.layout.layout import Partial, Placement, Split, SplitFactor
 from meshpar.pipeline.partition.stacks import rows_of
-from meshpar.planner.strategy_graph import Node
 from meshpar.rules import Rule, Rules
 
 _ROWS = Split(0, 1)
@@ -116,7 +116,7 @@ class Chunks:
         def dealt(stack: Value, row: Value, major: tuple[int, int]) -> Value:
             if self._placed.get(row) != _ROWS:
                 return stack
-            new, (result,) = spelled_anew(partial(_swapped, major), [stack], scan.site)
+            new, (result,) = decomposed_anew(partial(_swapped, major), [stack], scan.site)
             ops.extend(new)
             return result
 

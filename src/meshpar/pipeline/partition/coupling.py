@@ -47,8 +47,8 @@ def _told(cause: Op, is_total: bool, wrapped: str, slices: int) -> tuple[str, st
         fix = f". Write it for one example under vmap, or wrap {wrap('the test only skips needless work')}"
         return "decides by all the examples of the batch at once", fix
     if cause.regions:
-        does = f"goes through the batch's rows in turns that meshpar cannot part into {slices} microbatches"
-        return does, f". Wrap {wrap('no turn depends on another')}"
+        does = f"goes through the batch's rows in iterations that meshpar cannot part into {slices} microbatches"
+        return does, f". Wrap {wrap('no iteration depends on another')}"
     if is_total and cause.name in ("reduce_max", "reduce_min"):
         fix = f". Take it for each example, or wrap {wrap('the extreme cancels within each example')}"
         return "takes the extreme of the whole batch", fix

@@ -1,12 +1,13 @@
-"""Finds where the forward pass is cut into stages: where the user said, in one way or another, or else by price."""
+"""Finds where the forward pass is cut into stages: where the user said, in one way or another, or else by cost."""
 
 import itertools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 
+from meshpar.analysis.constraints import constraint_of
 from meshpar.annotate.patterns import Leaf
-from meshpar.cost.prices import of_work
+from meshpar.cost.model import of_work
 from meshpar.cost.roofline import Roofline
 from meshpar.errors import ShardingError, refusal
 from meshpar.graph.effort import is_trivial
@@ -17,12 +18,11 @@ from meshpar.layout.grid import Grid
 from meshpar.layout.layout import Split
 from meshpar.pipeline.partition import autocut
 from meshpar.pipeline.partition.autocut import Cutting, Share
-from meshpar.pipeline.partition.cut_prices import CutPrices
+from meshpar.pipeline.partition.cut_costs import CutCosts
 from meshpar.pipeline.partition.labels import Labels
 from meshpar.pipeline.partition.phases import Phases
 from meshpar.pipeline.partition.stacks import Cut, rows_of
 from meshpar.pipeline.partition.stages import accumulates, assign, backward_sweep, free_ops
-from meshpar.planner.constraints import constraint_of
 from meshpar.rules import Rules
 
 
@@ -47,7 +47,7 @@ class Cutter:
         stacks = {op for op in forward if op.name == SCAN and self._stacked_weights(op)}
         shares = self._shares([op for op in forward if op not in self._phases.shallow], hardware, rules)
         return autocut.cuttings(
-            shares, stacks, CutPrices(self._grid, self._virtual, 1 + bool(backward), hardware), rules
+            shares, stacks, CutCosts(self._grid, self._virtual, 1 + bool(backward), hardware), rules
         )
 
     def _shares(self, forward: list[Op], hardware: Hardware | None, rules: Rules) -> dict[Op, Share]:

@@ -18,7 +18,7 @@ from meshpar.graph.effort import is_trivial
 from meshpar.graph.ir import ANNOTATION, CHECKPOINT, SCAN, Block, Op, Value
 from meshpar.graph.ports import COUNTS, OUTSIDE, ports
 from meshpar.layout.layout import Partial, Placement
-from meshpar.passes.simplify import simplify
+from meshpar.passes.canonical.simplify import simplify
 from meshpar.pipeline.partition.scans import separate, vectorised
 from meshpar.pipeline.partition.when import Timings, When, shifted
 from meshpar.rules import Rules
@@ -68,9 +68,9 @@ class Phases:
         """Moves `ops`, which nothing else in the loop reads, to after it."""
         late = [op for op in self.loop if op in ops]
         for op in late:
-            op.in_time = None
+            op.microbatching = None
             for value in op.outputs:
-                value.in_time = None
+                value.microbatching = None
         return replace(self, loop=[op for op in self.loop if op not in ops], after=late + self.after)
 
 
@@ -102,14 +102,14 @@ class _Splitter:
 
     def _new(self, value: Value, when: When) -> Value:
         fresh = copy_value(value)
-        fresh.in_time = self._timings.of(value).placement if when == When.LOOP else None
+        fresh.microbatching = self._timings.of(value).placement if when == When.LOOP else None
         self._when[fresh] = when
         return fresh
 
     def _read(self, value: Value, placement: Placement = None) -> Value:
         """The version for a reader that wants it at `placement`."""
         looped = self._looped.get(value)
-        if looped is not None and (value not in self._whole or (placement and looped.in_time == placement)):
+        if looped is not None and (value not in self._whole or (placement and looped.microbatching == placement)):
             return looped
         return self._whole.get(value, value)
 
@@ -139,9 +139,9 @@ class _Splitter:
         if choice or when == When.LOOP:
             reads, writes = self._rules.of(op).layouts([choice])
             looped = self._emit(copy_op(op, [self._read(v, at) for v, (at,) in zip(op.inputs, reads)]), When.LOOP)
-            looped.in_time = choice
+            looped.microbatching = choice
             for old, new, (placement,) in zip(op.outputs, looped.outputs, writes):
-                self._looped[old], new.in_time = new, placement
+                self._looped[old], new.microbatching = new, placement
             self._shallow.update([looped] if when == When.BEFORE else [])
             found.append(looped)
         return found
@@ -199,7 +199,7 @@ class _Splitter:
         """A `cond` or `while`. A copy of it gives those results that are known before the loop."""
         looped = self._with_versions(op)
         early = [self._when[value] == When.BEFORE for value in looped.outputs]
-        copy = copy_op(looped, looped.inputs, timed=False)
+        copy = copy_op(looped, looped.inputs, microbatched=False)
         outputs = list(zip(early, looped.outputs, copy.outputs))
         before = replace(copy, outputs=[old if is_early else new for is_early, old, new in outputs])
         looped = replace(looped, outputs=[new if is_early else old for is_early, old, new in outputs])
@@ -231,7 +231,7 @@ class _Splitter:
             return self._when[value] == When.BEFORE and value not in hoisted
 
         found = []
-        for k, piece in separate(scan, part, redone, timed=[2]):
+        for k, piece in separate(scan, part, redone, microbatched=[2]):
             when = When.LOOP if k == 2 else When.BEFORE if k < 2 else When.AFTER
             found += [self._emit(new, when) for new in ([piece] if k == 2 else vectorised(piece, self._rules))]
         return found

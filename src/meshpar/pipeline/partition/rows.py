@@ -1,4 +1,4 @@
-"""Respells the ops that take the batch's rows by their place, so that a microbatch can take its own share of them.
+"""Rewrites the ops that take the batch's rows by their place, so that a microbatch can take its own share of them.
 
 x[1::2]              ->    x.reshape(-1, 2)[:, 1]
 lax.map(f, batch)    ->    a loop over each microbatch's own rows, or vmap(f)(batch)
@@ -12,33 +12,33 @@ from typing import Any
 import jax
 from jax import lax
 
+from meshpar.analysis.propagate import batch_marks, propagate
+from meshpar.analysis.strategy_graph import Boundary, StrategyGraph
 from meshpar.graph.callbacks import is_pure_callback
 from meshpar.graph.copying import Renaming, rewrite
+from meshpar.graph.decompose import decomposed_anew
 from meshpar.graph.ir import SCAN, Block, Op, Value
 from meshpar.graph.mapped import batchable
-from meshpar.graph.spelling import spelled_anew
 from meshpar.layout.grid import Grid
-from meshpar.passes.maps import by_device, can_be_batched, has_independent_turns, respelled
-from meshpar.passes.simplify import simplify
+from meshpar.passes.canonical.simplify import simplify
+from meshpar.passes.sharding.maps import by_device, can_be_batched, has_independent_iterations, rewritten
 from meshpar.pipeline.partition.chunks import Chunks
 from meshpar.pipeline.partition.stacks import rows_of
-from meshpar.planner.propagate import batch_marks, propagate
-from meshpar.planner.strategy_graph import Boundary, StrategyGraph
 from meshpar.rules import Rules
 
-Respelling = Callable[[Renaming], list[Op]]
+Rewriting = Callable[[Renaming], list[Op]]
 
 
 def open_rows(block: Block, boundary: Boundary, cut: Sequence[Value], grid: Grid, rules: Rules) -> None:
     """The leading dimension of each of `cut` is the batch."""
-    waiting = {op for op in block.walk() if _strides(op) or (op.name == SCAN and has_independent_turns(op))}
+    waiting = {op for op in block.walk() if _strides(op) or (op.name == SCAN and has_independent_iterations(op))}
     while waiting:  # The results of one map bring the rows to the next.
         rows = _Rows(block, boundary, cut, grid, rules)
-        found = {op: respelling for op in waiting if (respelling := rows.respelling(op))}
+        found = {op: rewriting for op in waiting if (rewriting := rows.rewriting(op))}
         if not found:
             return
         for inner in reversed(block.blocks()):
-            rewrite(inner, partial(_respell, found))
+            rewrite(inner, partial(_rewrite_scan, found))
         for inner in block.blocks():
             _join_reshapes(inner)
         simplify(block)
@@ -61,7 +61,7 @@ def _join_reshapes(block: Block) -> None:
             op.inputs = list(first.inputs)
 
 
-def _respell(found: dict[Op, Respelling], op: Op, names: Renaming) -> list[Op]:
+def _rewrite_scan(found: dict[Op, Rewriting], op: Op, names: Renaming) -> list[Op]:
     return found[op](names) if op in found else [op]
 
 
@@ -78,7 +78,7 @@ class _Rows:
         for op in block.walk():
             if op.name == "reshape" and not op.params["dimensions"] and self.lead(op.inputs[0]):
                 self._reshaped.update(op.outputs)
-        maps = [op for op in block.ops if op.name == SCAN and self._stacks(op) and has_independent_turns(op)]
+        maps = [op for op in block.ops if op.name == SCAN and self._stacks(op) and has_independent_iterations(op)]
         holds_model = any(_matmuls(op.regions[0], rules) > 1 for op in maps if not op.site.is_backward)
         self._in_stages = set(maps if grid.mpmd and holds_model else ())
 
@@ -92,10 +92,10 @@ class _Rows:
         return list(filter(self.lead, rows_of(scan)))
 
     def _can_batch(self, op: Op) -> bool:
-        """No spelling here has spare rows, so a pure callback can be a mapped op, which calls once for each row."""
+        """No rewrite here has spare rows, so a pure callback can be a mapped op, which calls once for each row."""
         return (is_pure_callback(op) and not op.site.manual) or can_be_batched(op, self._rules)
 
-    def respelling(self, op: Op) -> Respelling | None:
+    def rewriting(self, op: Op) -> Rewriting | None:
         if op.name != SCAN:
             whole = op.inputs[0] if op.name == "slice" else op.outputs[0]
             dims = [dim for dim in _strides(op) if whole.constant is None and self._marks.at(whole, dim)]
@@ -107,16 +107,16 @@ class _Rows:
         can_batch = all(map(self._can_batch, op.regions[0].walk()))
         divides = ways > 1 and not (length % ways or self._examples % ways)
         if can_batch and (op in self._in_stages or (divides and length == ways)):
-            return partial(respelled, op, _all_at_once)
+            return partial(rewritten, op, _all_at_once)
         if can_batch and divides:
-            return partial(respelled, op, partial(by_device, ways=ways))
+            return partial(rewritten, op, partial(by_device, ways=ways))
         rows = math.gcd(*(value.shape[1] if len(value.shape) > 1 else 1 for value in stacks))
         groups = next(
             (n for n in (self._examples, ways, slices) if n > 1 and not (rows % n or self._examples % n)), None
         )
         if groups and (chunks := Chunks(op, rows, self._rules)).is_by_row(self._graph.readers):
             return partial(chunks.interleaved, groups)
-        return partial(respelled, op, _all_at_once) if can_batch else None
+        return partial(rewritten, op, _all_at_once) if can_batch else None
 
 
 def _matmuls(block: Block, rules: Rules) -> int:
@@ -161,6 +161,6 @@ def _in_groups(op: Op, dim: int, names: Renaming) -> list[Op]:
         config[dim : dim + 1] = (0, 0, 0), (at, of - 1 - at, 0)
         return lax.pad(lax.expand_dims(x, [dim + 1]), fill, config).reshape(op.outputs[0].shape)
 
-    ops, results = spelled_anew(taken if op.name == "slice" else filled, op.inputs, op.site)
+    ops, results = decomposed_anew(taken if op.name == "slice" else filled, op.inputs, op.site)
     names.update(zip(op.outputs, results))
     return ops

@@ -12,13 +12,13 @@ from meshpar.graph.importer import import_function
 from meshpar.graph.ir import SHARD_MAP, Block, Op, Value
 from meshpar.graph.manual import axis_names
 from meshpar.graph.mapped import batchable
-from meshpar.passes.maps import must_not_speculate
+from meshpar.passes.sharding.maps import must_not_speculate
 from meshpar.pipeline.partition.when import shifted
 from meshpar.rules import Rules
 
 
 def separate(
-    scan: Op, part: Callable[[Value | Op], int], redone: Callable[[Value], bool], timed: Container[int]
+    scan: Op, part: Callable[[Value | Op], int], redone: Callable[[Value], bool], microbatched: Container[int]
 ) -> list[tuple[int, Op]]:
     """One scan for each part of the body, in order; they give `scan`'s results.
 
@@ -27,7 +27,7 @@ def separate(
     """
     separation = _Separation(scan, part, redone)
     # The last part comes first, since it says what the earlier ones must stack.
-    pieces = [(k, separation.piece(k, k in timed)) for k in sorted(separation.parts, reverse=True)]
+    pieces = [(k, separation.piece(k, k in microbatched)) for k in sorted(separation.parts, reverse=True)]
     return [(k, piece) for k, piece in reversed(pieces) if piece.outputs or piece.effectful]
 
 
@@ -44,7 +44,7 @@ class _Separation:
         """The values that a later part reads, each stacked over the iterations."""
         self.parts = {*map(part, body.ops), *map(part, self._next), *(part(row) for row, _ in self._rows)}
 
-    def piece(self, k: int, timed: bool) -> Op:
+    def piece(self, k: int, microbatched: bool) -> Op:
         """The scan of part `k`."""
         body, part = self._body, self._part
         rows = [(row, stack) for row, stack in (*self._rows, *self._stacks.items()) if part(row) == k]
@@ -53,8 +53,10 @@ class _Separation:
         made, taken = self._needed(k, own + [value for op in effects for value in op.inputs])
         params, ops = [param for param in body.params if param in made], {*effects, *(v.producer for v in made)}
         carried = [param for param in params if param in self._next]
-        names = {value: copy_value(value, timed) for value in params + taken}
-        region = Block(renamed(params + taken, names), copy_ops(filter(ops.__contains__, body.ops), names, timed), [])
+        names = {value: copy_value(value, microbatched) for value in params + taken}
+        region = Block(
+            renamed(params + taken, names), copy_ops(filter(ops.__contains__, body.ops), names, microbatched), []
+        )
         region.results = renamed([*map(self._next.__getitem__, carried), *(row for row, _ in rows)], names)
         finals = [self._finals[p] if part(p) == k else copy_value(self._finals[p]) for p in carried]
         consts = len(made.intersection(body.params[: self._scan.params["consts"]]))
@@ -86,7 +88,7 @@ class _Separation:
     def _stacked(self, value: Value) -> Value:
         if value not in self._stacks:
             self._stacks[value] = value.like((self._scan.params["length"], *value.shape))
-            self._stacks[value].in_time = shifted(value.in_time, 1)
+            self._stacks[value].microbatching = shifted(value.microbatching, 1)
         return self._stacks[value]
 
 

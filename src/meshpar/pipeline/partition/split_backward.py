@@ -34,4 +34,6 @@ def _split_scan(scan: Op, awaited: set[Value]) -> list[tuple[int, Op]]:
 
     urgent = set(reachable([inner for inner, outer in ends if outer in awaited], needs))
     # What the second half cannot do without is stored; what is the same for every microbatch is done again.
-    return separate(scan, lambda thing: int(thing not in urgent), lambda value: value.in_time is None, timed=(0, 1))
+    return separate(
+        scan, lambda thing: int(thing not in urgent), lambda value: value.microbatching is None, microbatched=(0, 1)
+    )

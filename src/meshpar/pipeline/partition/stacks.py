@@ -112,7 +112,10 @@ class Stacks:
         return self._pieces[stack, cut.bounds]
 
     def _looped(self, op: Op) -> Op:
-        op.in_time, self._loop[op] = self._rules.of(op).choice_for(0, op.inputs[0].in_time, self._slices), None
+        op.microbatching, self._loop[op] = (
+            self._rules.of(op).choice_for(0, op.inputs[0].microbatching, self._slices),
+            None,
+        )
         return op
 
 
@@ -131,5 +134,5 @@ def _only_for_afterwards(looped: list[Op], joins: set[Op]) -> set[Op]:
 
 def _rows_like(stack: Value, count: int) -> Value:
     part = stack.like((count, *stack.shape[1:]))
-    part.in_time = stack.in_time
+    part.microbatching = stack.microbatching
     return part

@@ -27,7 +27,7 @@ class Section(NamedTuple):
 
 def accumulates(op: Op) -> bool:
     """Whether `op` only works on what is accumulating."""
-    return isinstance(op.in_time, Partial)
+    return isinstance(op.microbatching, Partial)
 
 
 def free_ops(phases: Phases) -> set[Op]:

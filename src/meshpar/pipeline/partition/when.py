@@ -1,4 +1,4 @@
-"""When each value can be computed, if the microbatch is one more axis, laid out in time.
+"""When each value can be computed, if the microbatch is one more axis.
 
     before the loop   what has no matmul on the batch upstream: casts, masks, a token count
     in the loop       matmuls on the batch and what follows, cut along the batch or adding up over it
@@ -12,14 +12,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from meshpar.analysis.propagate import Marks
+from meshpar.analysis.strategy_graph import Node, StrategyGraph
 from meshpar.errors import ShardingError
 from meshpar.graph.callbacks import CALLBACKS, holds_callback, is_callback
 from meshpar.graph.ir import CHECKPOINT, COND, SCAN, SHARD_MAP, Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, Port, ports
 from meshpar.layout.layout import Choice, Partial, Placement, Split, SplitFactor
 from meshpar.pipeline.partition.coupling import callback_inside, callback_on_batch, coupled
-from meshpar.planner.propagate import Marks
-from meshpar.planner.strategy_graph import Node, StrategyGraph
 
 
 class When(enum.IntEnum):
@@ -53,7 +53,7 @@ class Timings:
         self._graph, self._marks, self._starts_loop = graph, marks, starts_loop
         self._last_ordered = When.BEFORE
         self._analysed: dict[Op, tuple[list[Timing], When]] = {}
-        self.grid, self._time, self._slices = marks.grid, marks.grid.time, marks.grid.sizes[-1]
+        self.grid, self._time, self._slices = marks.grid, marks.grid.microbatch_axis, marks.grid.sizes[-1]
 
     def of(self, value: Value) -> Timing:
         return self.values.get(value, WHOLE)

@@ -58,7 +58,7 @@ def _round_trip(counts: Counts, rank: int) -> int:
     return _one_way(counts, rank) + counts.ranks - 1 - rank
 
 
-# B takes twice as long as F, so a tick holds one of each: alone, F would wait for another rank's B. The price is
+# B takes twice as long as F, so a tick holds one of each: alone, F would wait for another rank's B. The cost is
 # the longer lead. I and W are even with F, and go one a tick.
 POLICIES = {
     "gpipe": Policy("FB", _all),

@@ -1,0 +1,37 @@
+"""A step while the passes rewrite it, with the one propagation of its annotations that they share."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from meshpar.analysis.propagate import Marks, propagate
+from meshpar.analysis.strategy_graph import Boundary, StrategyGraph
+from meshpar.graph.ir import Block, Value
+from meshpar.layout.grid import Grid
+from meshpar.rules import Rules
+
+
+@dataclass
+class AnnotatedStep:
+    """Most passes change nothing, so what is found here holds until one says that it did."""
+
+    block: Block
+    boundary: Boundary
+    grid: Grid
+    rules: Rules
+    batch: Sequence[Value] = ()
+    """The parameters that a pipeline cuts."""
+    warnings: list[str] = field(default_factory=list)
+    """What the passes could not split as the annotations ask."""
+
+    @functools.cached_property
+    def graph(self) -> StrategyGraph:
+        return StrategyGraph(self.block, self.boundary, self.rules)
+
+    @functools.cached_property
+    def marks(self) -> Marks:
+        return propagate(self.graph, self.grid)
+
+    def changed(self) -> None:
+        for name in ("graph", "marks"):
+            vars(self).pop(name, None)

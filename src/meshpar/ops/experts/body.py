@@ -1,0 +1,210 @@
+"""One pass of an expert function, forward or backward: how far its ops let it be split, and its form on a shard.
+
+    forward     rows, sizes, *weights               ->  result
+    backward    rows, sizes, *weights, cotangent    ->  the gradients of the rows and weights in `moving`
+
+If the ops take each row on its own, given its expert, a device may have any rows. If they also read no other expert's
+weights, it may have just some experts.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from meshpar import compat
+from meshpar.errors import ShardingError
+from meshpar.graph.evaluate import evaluate
+from meshpar.graph.ir import SCAN, Op, Value
+from meshpar.independence.labels import Along, FactorLabels, is_masked
+from meshpar.independence.proof import Obstacle, obstacle_to_padding, obstacle_to_parts
+from meshpar.independence.reading import kernels_in, read
+from meshpar.independence.resize import Resizing
+from meshpar.independence.second_trace import Differs, label_changes, paired_ops
+from meshpar.independence.source import Derivative, Source
+from meshpar.ops.experts.numbering import BY_EXPERT, OWN_INDEX, OWN_ONE_HOT, SIZES, Numbering
+from meshpar.passes.sharding.maps import can_be_batched
+from meshpar.rules import Rule, Rules, make_rule
+from meshpar.rules.rule import every_dim
+
+_BY_ROW = (BY_EXPERT, OWN_INDEX, OWN_ONE_HOT)
+_ROWS, _EXPERTS = "the rows", "the experts"
+
+
+class _Trace:
+    """The pass as a graph, at some number of rows and of experts."""
+
+    def __init__(self, jaxpr: Any, derivative: Derivative) -> None:
+        self.block = block = read(jaxpr)
+        self.kernels, (rows, self.sizes, *self.weights) = kernels_in(block), block.params
+        self.row_count, self.expert_count = rows.shape[0], self.sizes.shape[0]
+        self.cotangents = [self.weights.pop()] if derivative.reverse else []
+        of_weights = [i > 0 for i in derivative.moving] if derivative.reverse else [False]
+        self.gradients = [x for x, own in zip(block.results, of_weights) if own]
+        self.by_row = [rows, *self.cotangents, *(x for x, own in zip(block.results, of_weights) if not own)]
+        self.grouped: set[Op] = set()
+
+    def number(self) -> Op | None:
+        """Rewrites what the ops take from `sizes`. Returns one that takes more than its row's expert, if any does."""
+        numbering = Numbering(self._labels(self.by_row, self.row_count, [], {}), self.sizes)
+        self.grouped = numbering.grouped & set(self.block.walk())
+        readers = [op for op in self.block.ops if self.sizes in op.inputs]
+        return [*(op for op in numbering.strays if not op.regions), *readers][0] if readers else None
+
+    def _labels(
+        self, leading: Sequence[Value], size: int, others: list[tuple[Value, int]], vouched: dict[Op, Rule]
+    ) -> FactorLabels:
+        """The factor leads some arguments and results, lies on these `others`, and is on no other end."""
+        placed = [*((x, 0) for x in leading), *others]
+        ends: list[tuple[Value, Along | None]] = [(x, Along(dim, 1, size)) for x, dim in placed]
+        ends += [(x, None) for x in (*self.block.params, *self.block.results) if x not in leading]
+        return FactorLabels(self.block, size, ends, self.kernels, vouched)
+
+    def rows(self) -> FactorLabels:
+        vouched = {op: _passing(op) for op in self.block.walk() if op.name in _BY_ROW}
+        vouched |= {op: _grouped_rule(op) for op in self.grouped if op.name == "ragged_dot_general"}
+        seeds = [(op.outputs[0], op.params.get("dimension", 0)) for op in vouched if not op.inputs]
+        dims = ((op, op.params["ragged_dot_dimension_numbers"].lhs_ragged_dimensions[0]) for op in vouched if op.inputs)
+        exact = [(op.inputs[0], dim) for op, dim in dims if op.inputs[0].shape[dim] == self.row_count]
+        return self._labels(self.by_row, self.row_count, seeds + exact, vouched)
+
+    def experts(self) -> FactorLabels:
+        vouched = {op: _passing(op) for op in self.block.walk() if op.name in (SIZES, OWN_ONE_HOT)}
+        seeds = [(op.outputs[0], len(op.outputs[0].shape) - 1) for op in vouched]
+        lookups = (op for op in self.block.walk() if op in self.grouped and op.name in ("gather", "scatter-add"))
+        seeds += [(op.inputs[0], op.params["dimension_numbers"][2][0]) for op in lookups]
+        vouched |= {op: _grouped_rule(op) for op in self.grouped}
+        return self._labels([*self.weights, *self.gradients], self.expert_count, seeds, vouched)
+
+
+def _passing(op: Op) -> Rule:
+    return make_rule(op, [], [every_dim(op.outputs[0])])
+
+
+def _grouped_rule(op: Op) -> Rule:
+    """A device has its rows' own experts, numbered as its `sizes` are. So no place counts, and no group is summed."""
+    rule = Rules().of(op)
+    if op.name == "ragged_dot_general":
+        rule = replace(rule, operands=(*rule.operands[:2], (tuple(rule.exchanged),)))
+    one_hot = [dims[1] for x, dims in zip(op.inputs, rule.operands) if x.producer and x.producer.name == OWN_ONE_HOT]
+    groups = one_hot[0] if one_hot else rule.exchanged or rule.positional
+    summed = {factor: how for factor, how in rule.reduced.items() if factor not in groups}
+    return replace(rule, reduced=summed, exchanged=frozenset(), positional=frozenset())
+
+
+class ExpertBody:
+    def __init__(
+        self, source: Source, derivative: Derivative, fn: Callable[..., list[Array]], types: list[Any]
+    ) -> None:
+        """`fn` is the pass, which calls `source`; and `types` are its operands'."""
+        self._source, self._derivative, self._fn, self._types = source, derivative, fn, types
+        self._first, self._held = self._trace(*self._counts), set[tuple[int, int]]()
+        self.has_kernels = bool(self._first.kernels)
+        self.keeps_rows_together: str | None = self._obstacle_to_rows()
+        """Why one device must have all the rows, if it must."""
+        self.keeps_experts_together: str | None = self.keeps_rows_together or self._obstacle_to_experts()
+        if self.has_kernels:
+            source.record(derivative)
+        for op in self._first.block.walk():  # A loop over the rows or the experts then takes its length from them.
+            if op.name == SCAN and len(op.inputs) > op.params["consts"] + op.params["carry"] and not self.has_kernels:
+                op.params = op.params | {"length": None}
+
+    def __repr__(self) -> str:
+        return f"<a pass of {self._source.subject}>"
+
+    @property
+    def _counts(self) -> tuple[int, int]:
+        return self._types[0].shape[0], self._types[1].shape[0]
+
+    def _trace(self, rows: int, experts: int) -> _Trace:
+        leading = [rows, *[experts] * (len(self._source.jaxpr.in_avals) - 1), rows]
+        types = [compat.reshaped(aval, (size, *aval.shape[1:])) for aval, size in zip(self._types, leading)]
+        with self._source.context():
+            return _Trace(jax.make_jaxpr(self._fn)(*types), self._derivative)
+
+    def _obstacle_to_rows(self) -> str | None:
+        first, (rows, experts), rules = self._first, self._counts, Rules()
+        for op in first.block.walk():
+            is_kernel = op in first.kernels and not op.name.endswith("callback") and not op.effectful
+            if is_masked(op) or not (is_kernel or can_be_batched(op, rules)):
+                return f"{op} must run once, on just the rows that one device would give it"
+        if reader := first.number():
+            return f"{reader} depends on `sizes` for more than its row's expert"
+        self._rows = first.rows()
+        obstacle = self._across_kernels(self._rows, 2 * rows, experts) or obstacle_to_parts(self._rows, first.gradients)
+        if not obstacle and self._derivative.reverse:  # Seats that stay empty hold copies of a row.
+            obstacle = obstacle_to_padding(first.block, first.cotangents, first.kernels)
+        return obstacle and obstacle.text(_ROWS)
+
+    def _obstacle_to_experts(self) -> str | None:
+        first, (rows, experts) = self._first, self._counts
+        if self.has_kernels and (table := next((op for op in first.block.walk() if op.name == BY_EXPERT), None)):
+            return f"{table} is read beside a kernel, for which a device numbers its own experts from 0"
+        self._experts = first.experts()
+        obstacle = self._across_kernels(self._experts, rows, 2 * experts) or obstacle_to_parts(self._experts)
+        for op in () if obstacle else first.block.walk():
+            if op in self._rows.sums and op not in first.grouped:
+                return f"{op} adds up the rows of several experts"
+        return obstacle and obstacle.text(_EXPERTS)
+
+    def _across_kernels(self, labels: FactorLabels, rows: int, experts: int) -> Obstacle | None:
+        """A trace at twice the size shows which of the kernels' dimensions a factor lies on."""
+        try:
+            label_changes(labels, self._paired(rows, experts) if self.has_kernels else {})
+        except Exception as error:
+            does = str(error) if isinstance(error, Differs) else f"it fails with {error!r}"
+            return Obstacle(
+                None, "depends on the number of {}: with twice as many, " + does.replace("{", "{{").replace("}", "}}")
+            )
+        return None
+
+    def _paired(self, rows: int, experts: int) -> dict[Op, Op]:
+        second = self._trace(rows, experts)
+        second.number()
+        return paired_ops(self._first.block, second.block)
+
+    def on_shard(self, numbers: Array, *operands: Array) -> list[Array]:
+        """The pass on some rows of some experts, whose `numbers` are those that they have among all."""
+        rows, sizes = operands[:2]
+        with self._source.context():
+            if self.has_kernels:
+                self._hold_to_first(len(rows), len(sizes))
+                return self._fn(*operands)
+            factors = [(self._rows, len(rows))]
+            resizing = Resizing(*factors, *([] if self.keeps_experts_together else [(self._experts, len(sizes))]))
+
+            def apply(op: Op, given: list[Any]) -> Sequence[Any]:
+                if op.name not in (SIZES, *_BY_ROW):
+                    return resizing.apply(op, given)
+                if op.name == SIZES:
+                    return [sizes.astype(op.outputs[0].dtype)]
+                own = _own_experts(sizes, len(rows))
+                if op.name == OWN_INDEX:
+                    return [own[:, None].astype(op.outputs[0].dtype)]
+                if op.name == OWN_ONE_HOT:
+                    return [jax.nn.one_hot(own, len(sizes), dtype=op.outputs[0].dtype)]
+                table, dim = op.params["table"], op.params["dimension"]
+                return [jnp.take(jnp.take(table, numbers, dim, mode="clip"), own, dim, mode="clip")]
+
+            return evaluate(self._first.block, operands, apply)
+
+    def _hold_to_first(self, rows: int, experts: int) -> None:
+        if (rows, experts) in self._held:
+            return
+        self._source.check_unchanged(self._derivative, (rows, experts) != self._counts)
+        start = f"{self._source.subject}: a device gives fn {rows} rows and {experts} of the experts, but"
+        try:
+            self._paired(rows, experts)
+        except Exception as error:
+            does = error if isinstance(error, Differs) else f"that fails with {error!r}"
+            raise ShardingError(f"{start} {does}; let it take any number of each, padding them if need be.") from error
+        self._held.add((rows, experts))
+
+
+def _own_experts(sizes: Array, rows: int) -> Array:
+    ends = jnp.cumsum(sizes, dtype=np.int32)[None]
+    return (lax.broadcasted_iota(np.int32, (rows, len(sizes)), 0) >= ends).sum(1, np.int32)

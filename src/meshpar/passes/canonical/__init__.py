@@ -1,0 +1,1 @@
+"""Rewrites that need no mesh. They run once for each trace."""

@@ -1,0 +1,117 @@
+"""Removes repeated and unused work, as XLA will, so that the plan counts only what runs."""
+
+import contextlib
+from collections.abc import Hashable
+
+import numpy as np
+from jax import lax
+
+from meshpar.analysis.bounds import Evaluator
+from meshpar.graph.callbacks import is_callback
+from meshpar.graph.copying import Renaming, renamed, rewrite
+from meshpar.graph.dce import prune
+from meshpar.graph.decompose import decomposed
+from meshpar.graph.effort import Effort, effort
+from meshpar.graph.ir import ANNOTATION, CHECKPOINT, SCAN, Block, Op, Value
+from meshpar.passes.canonical.indexing import batch_row_indices, note_origins
+from meshpar.passes.canonical.repeats import as_repeat
+from meshpar.passes.canonical.shifts import as_slices, fuse_shifts
+from meshpar.passes.canonical.sinking import sink_broadcasts
+from meshpar.passes.canonical.transposes import fold_transposes
+
+
+def simplify(block: Block) -> None:
+    sink_broadcasts(block)
+    outer: dict[Value, Value] = {}
+    _rewrite(block, outer, Evaluator(outer))
+    prune(block)
+
+
+def _rewrite(block: Block, outer: dict[Value, Value], evaluator: Evaluator) -> None:
+    rewrite(block, _without_constant_carries)
+    for op in block.ops:
+        if op.regions:
+            note_origins(op, outer)
+        for region in op.regions:
+            _rewrite(region, outer, evaluator)
+    rewrite(block, _without_empty)
+    _cse(block)
+    fold_transposes(block)
+    block.ops = [new for op in block.ops for new in as_slices(op) or as_repeat(op, evaluator) or [op]]
+    block.ops = [new for op in block.ops for new in batch_row_indices(op, outer, evaluator) or [fuse_shifts(op) or op]]
+
+
+def _without_constant_carries(op: Op, same: Renaming) -> list[Op]:
+    """A scan's backward pass carries the cotangent of each total, unchanged. That is a constant of the scan."""
+    if op.name != SCAN:
+        return [op]
+    (body,), consts = op.regions, op.params["consts"]
+    finals = renamed(body.results[: op.params["carry"]], _sources(body))
+    for i in reversed([i for i, final in enumerate(finals) if final is body.params[consts + i]]):
+        at = op.params["consts"] + i
+        same[op.outputs.pop(i)] = op.inputs[at]
+        op.inputs.insert(0, op.inputs.pop(at))
+        body.params.insert(0, body.params.pop(at))
+        del body.results[i]
+        op.params = op.params | {"consts": op.params["consts"] + 1, "carry": op.params["carry"] - 1}
+    return [op]
+
+
+def _sources(block: Block) -> Renaming:
+    """What values are copies of, through checkpoints and casts that only end a weak type."""
+    sources: Renaming = {}
+    for op in block.ops:
+        if op.name == "convert_element_type" and op.inputs[0].dtype == op.outputs[0].dtype:
+            sources.update(zip(op.outputs, renamed(op.inputs, sources)))
+        elif op.name == CHECKPOINT:
+            (region,) = op.regions
+            given = dict(zip(region.params, renamed(op.inputs, sources)))
+            returned = zip(op.outputs, renamed(region.results, _sources(region)))
+            sources.update((value, given[inner]) for value, inner in returned if inner in given)
+    return sources
+
+
+def _without_empty(op: Op, same: Renaming) -> list[Op]:
+    """Empty results become constants, and empty sums zeros. `jnp.pad` joins empty edges to what it leaves alone."""
+    if op.name == SCAN and not op.params["length"] and len(op.outputs) == op.params["carry"]:
+        same.update(zip(op.outputs, op.inputs[op.params["consts"] :]))
+        return []
+    if op.primitive is None or op.effectful or op.name == ANNOTATION:
+        return [op]
+    if op.name == "reduce_sum" and not op.inputs[0].nbytes and op.outputs[0].nbytes and op.outputs[0].shape:
+        (total,) = op.outputs
+        return decomposed(lambda: lax.full(total.shape, 0, total.dtype), [], total, op.site)
+    empty = [value for value in op.outputs if 0 in value.shape and isinstance(value.dtype, np.dtype)]
+    same.update((value, Value(value.shape, value.dtype, np.zeros(value.shape, value.dtype))) for value in empty)
+    full = [value for value in op.outputs if value not in empty]
+    if op.name == "concatenate":
+        op.inputs = [value for value in op.inputs if 0 not in value.shape] or op.inputs
+    elif op.name == "split" and full:
+        op.outputs, op.params = full, {**op.params, "sizes": tuple(v.shape[op.params["axis"]] for v in full)}
+    if full and op.name in ("concatenate", "split") and len(op.inputs) == len(op.outputs):
+        same[op.outputs[0]] = op.inputs[0]
+        return []
+    return [] if empty and not full else [op]
+
+
+def _cse(block: Block) -> None:
+    """Eliminates common subexpressions. Ops that read no argument get numbers, but each keeps its own copy."""
+    numbers: dict[Value, Hashable] = {}
+    first: dict[Hashable, Op] = {}
+    variable = set(block.params)
+
+    def unless_repeated(op: Op, same: Renaming) -> list[Op]:
+        earlier = op
+        if op.primitive is not None and not is_callback(op):
+            operands = [numbers.get(v, v) if v.fill is None else (repr(v.fill), v.shape, v.dtype) for v in op.inputs]
+            key = (op.primitive, op.partitionable, op.site.labels, op.site.manual, *operands, *op.params.items())
+            with contextlib.suppress(TypeError):  # A parameter may not be hashable.
+                earlier = first.setdefault(key, op)
+        reads_argument = not variable.isdisjoint(op.inputs)
+        variable.update(op.outputs if reads_argument else ())
+        # One copy of a broadcast would tie together dimensions that only happen to have the same size.
+        is_dropped = earlier is not op and reads_argument and effort(op) != Effort.BROADCAST and op.name != ANNOTATION
+        (same if is_dropped else numbers).update(zip(op.outputs, earlier.outputs))
+        return [] if is_dropped else [op]
+
+    rewrite(block, unless_repeated)

@@ -1,0 +1,1 @@
+"""Rewrites that pay only along a dimension that is split."""

@@ -1,0 +1,1 @@
+"""Where each value lies: the candidates, the strategies and the solver."""

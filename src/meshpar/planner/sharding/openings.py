@@ -1,0 +1,169 @@
+"""Where an axis has reason to move, and which nodes may follow it.
+
+What the user named stays the kind of parallelism. So a matmul or a lookup that the axis does split takes a move only
+along a dimension that all of its operands have, and never where that would undo the split of a weight.
+"""
+
+import functools
+from collections.abc import Container, Iterator
+
+from meshpar.analysis.constraints import Constraint
+from meshpar.analysis.propagate import Mark, Marks, Origin
+from meshpar.analysis.strategy_graph import Kind, Node, StrategyGraph
+from meshpar.analysis.weights import weights_of
+from meshpar.graph.ir import Value
+from meshpar.layout.layout import Choice, SplitFactor
+
+Splits = dict[Node, list[list[Choice]]]
+"""Each node has these choices along each axis."""
+
+
+class Openings:
+    """Answers for one axis, from the choices that annotations gave it."""
+
+    def __init__(
+        self, graph: StrategyGraph, splits: Splits, constraints: dict[Node, Constraint], marks: Marks, axis: int
+    ) -> None:
+        self._graph, self._splits, self._constraints, self._marks, self._axis = graph, splits, constraints, marks, axis
+        self._grid = grid = marks.grid
+        annotated = (n.annotated[1] for n, own in constraints.items() if n.annotated and axis in dict(own.splits))
+        self._large = max((value.nbytes for value in annotated), default=0) / grid.sizes[axis]
+        """An argument or a result of this many bytes is worth keeping split."""
+
+    def is_stuck(self, node: Node) -> bool:
+        """Whether the axis has nothing to split there."""
+        own = self._splits[node][self._axis]
+        if node.kind is Kind.RESULT and None in own:
+            return not any(self._is_storable(node, choice) for choice in self._own(node))
+        return own == [None]
+
+    def is_strained(self, node: Node) -> bool:
+        """Whether the axis splits it only at a cost: a batched matmul off its batch, slices, or a shuffle."""
+        rule = node.rule
+        if rule.heavy:
+            return self._is_off_batch(node) and len(list(self.split_operands(node))) > 1
+        if self.chunked(node) or self._shuffles(node):
+            return True
+        if not _is_slice(node) or not self.only_reduces(node):
+            return False
+        return node.weight * node.writes[0].nbytes * self._grid.sizes[self._axis] > node.reads[0].nbytes
+
+    def _shuffles(self, node: Node) -> bool:
+        """Whether it reads or writes about as many rows as its table has, and the axis lies on the rows of both."""
+        if node.op is None or not node.op.name.startswith(("gather", "scatter")):
+            return False
+        table, windows = node.reads[0], [*node.reads, *node.writes][2]
+        of_table, of_indices = (set(sum(dims, ())) for dims in node.rule.operands[:2])
+        on = self._marks.on
+        reached = {f for f, number in enumerate(node.classes) for mark in on.get(number, ()) if mark.axis == self._axis}
+        has_both = not reached.isdisjoint(node.rule.positional) and not reached.isdisjoint(of_indices - of_table)
+        return has_both and table.nbytes <= 2 * windows.nbytes <= 4 * table.nbytes
+
+    def chunked(self, node: Node) -> Origin | None:
+        """The annotation that put the axis on a batch, if the node cuts that into chunks and cannot keep it split."""
+        rule, marks = node.rule, self._marks
+        if not (node.reads and node.reads[0].shape and node.writes) or node.reads[0].constant is not None:
+            return None
+        if node.classes[rule.operands[0][0][0]] not in marks.classes.stepped and not self._is_one_of_many(node):
+            return None
+        given = (origin for mark, origin in marks.at(node.reads[0], 0).items() if mark.axis == self._axis)
+        kept = self._origins(node, rule.reduced)
+        return next((origin for origin in given if origin not in kept), None)
+
+    def continues(self, matmul: Node, choice: SplitFactor, origin: Origin, split: Container[Value]) -> bool:
+        """Whether the choice carries that annotation's data parallelism on: it splits the chunks, and no weight."""
+        if not matmul.rule.heavy or not self.may_move(matmul) or origin in self._origins(matmul):
+            return False
+        operands = zip(matmul.reads, matmul.rule.operands)
+        return all(v in (split if matmul.rule.split_of(dims, *choice) else self._owners) for v, dims in operands)
+
+    def _is_one_of_many(self, node: Node) -> bool:
+        """Chunks are many slices of one value. A single slice, as of a table of positions, is no chunk."""
+        readers = (reader for reader, _ in self._graph.readers[node.reads[0]])
+        return _is_slice(node) and sum(one.weight * len(one.writes) for one in readers if _is_slice(one)) > 1
+
+    def _origins(self, node: Node, but: Container[int] = ()) -> list[Origin | None]:
+        on, own = self._marks.on, (choice for choice in self._own(node) if choice.factor not in but)
+        return [on.get(node.classes[factor], {}).get(Mark(self._axis, outer)) for factor, outer in own]
+
+    def only_reduces(self, node: Node) -> bool:
+        return all(choice.factor in node.rule.reduced for choice in self._own(node))
+
+    def split_operands(self, node: Node) -> Iterator[Value]:
+        """Those that may be written split along the axis."""
+        for value in node.reads:
+            if value in self._graph.writer:
+                writer, result = self._graph.writer[value]
+                if any(writer.rule.split_of(writer.rule.results[result], *choice) for choice in self._own(writer)):
+                    yield value
+
+    def may_move(self, node: Node) -> bool:
+        """A user's kernel may fail on small shards, so it gets only the splits that were asked for.
+
+        Of the arguments and results only large ones move: state that the axis reaches, and results that it does not.
+        """
+        if None not in self._splits[node][self._axis] or node.manual or node.crossing or node.rule.body:
+            return False
+        if node.kind in (Kind.OP, Kind.PORT):
+            return True
+        marks = (mark for number in node.classes for mark in self._marks.on.get(number, ()))
+        is_reached = not self.is_stuck(node) or (bool(node.writes) and any(mark.axis == self._axis for mark in marks))
+        return any(value.nbytes >= self._large for value in node.reads) and is_reached == bool(node.writes)
+
+    def admits(self, node: Node, choice: SplitFactor) -> bool:
+        rule, constraint = node.rule, self._constraints.get(node)
+        if not self.may_move(node):
+            return False
+        if self.has(node, choice):
+            return not rule.heavy
+        if constraint and choice.factor not in constraint.open_dims:
+            return False
+        if node.kind in (Kind.ARGUMENT, Kind.RESULT):
+            return self._is_storable(node, choice)
+        if self.is_stuck(node) or not (rule.heavy or rule.reduced):
+            return True
+        if self._shuffles(node):
+            return bool(rule.split_of(rule.operands[0], *choice))
+        if not rule.heavy:
+            split = set(self.split_operands(node))
+            return all(rule.split_of(dims, *choice) for v, dims in zip(node.reads, rule.operands) if v in split)
+        is_free = choice.factor in shared_factors(node) or self._is_off_batch(node)
+        return is_free and not self._is_tensor_parallel(node)
+
+    def has(self, node: Node, choice: SplitFactor) -> bool:
+        return choice in self._splits[node][self._axis]
+
+    def _is_off_batch(self, matmul: Node) -> bool:
+        shared = shared_factors(matmul)
+        return bool(shared) and all(choice.factor not in shared for choice in self._own(matmul))
+
+    def _is_tensor_parallel(self, matmul: Node) -> bool:
+        """It multiplies an argument by something else, and splits just one of them or sums over the argument's rows."""
+        owners = {self._owners.get(value) for value in matmul.reads}
+        by_rows = None in owners and self.only_reduces(matmul)
+        return len(owners) > 1 and (by_rows or len(list(self.split_operands(matmul))) < 2)
+
+    def _is_storable(self, end: Node, choice: SplitFactor) -> bool:
+        """An argument or a result lies in unbroken blocks, so another axis must hold the digits above this one's."""
+        sizes, along = self._grid.sizes, enumerate(self._splits[end])
+        others = ((axis, other) for axis, own in along for other in own if isinstance(other, SplitFactor))
+        return choice.outer == 1 or any(choice == (factor, outer * sizes[axis]) for axis, (factor, outer) in others)
+
+    def _own(self, node: Node) -> list[SplitFactor]:
+        return [choice for choice in self._splits[node][self._axis] if isinstance(choice, SplitFactor)]
+
+    @functools.cached_property
+    def _owners(self) -> dict[Value, Node]:
+        return weights_of(self._graph, self._graph.arguments, matmuls=True)
+
+
+def _is_slice(node: Node) -> bool:
+    """A lookup also selects, but by an array of indices."""
+    return node.rule.selects and not any(value.shape for value in node.reads[1:])
+
+
+def shared_factors(node: Node) -> set[int]:
+    """The factors that all of an op's arrays have, such as the batch of a batched matmul."""
+    tensors = [sum(dims, ()) for dims in (*node.rule.operands, *node.rule.results) if dims]
+    shared = set(range(len(node.rule.sizes))).intersection(*tensors)
+    return shared - node.rule.exchanged if node.rule.implementations else shared
