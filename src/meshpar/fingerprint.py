@@ -2,9 +2,10 @@
 
 import dataclasses
 import enum
-import functools
 import hashlib
 import inspect
+import pickle
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -60,38 +61,41 @@ def of_jaxpr(closed: Any) -> str:
     return "#" + digest("\n".join([*lines, str(shown(jaxpr.outvars))]).encode())
 
 
-def same_callback(first: Any, second: Any, but_shapes: bool = False) -> bool:
+def same_callback(first: Any, second: Any) -> bool:
     """Whether two callbacks, each made in its own trace, hold the same code and values."""
     waiting, seen = [(first, second)], {}
     while waiting:
         a, b = waiting.pop()
-        if a is b or (id(a), id(b)) in seen or isinstance(a, jax.core.Tracer) or (but_shapes and _is_shape(a)):
+        if a is b or (id(a), id(b)) in seen:
             continue
         seen[id(a), id(b)] = a, b  # Holding them keeps their ids from being used again.
-        ours, theirs = _held_by(a), _held_by(b)
-        if type(a) is not type(b) or len(ours or ()) != len(theirs or ()):
+        (our_key, ours), (their_key, theirs) = _taken_apart(a), _taken_apart(b)
+        if type(a) is not type(b) or our_key != their_key or len(ours) != len(theirs):
             return False
-        if ours is None and not (of_array(a) == of_array(b) if isinstance(a, np.ndarray | jax.Array) else a == b):
-            return False
-        waiting += zip(ours or (), theirs or ())
+        waiting += zip(ours, theirs)
     return True
 
 
-def _is_shape(x: Any) -> bool:
-    return isinstance(x, jax.ShapeDtypeStruct) or (isinstance(x, tuple) and all(isinstance(size, int) for size in x))
-
-
-def _held_by(x: Any) -> list[Any] | None:
-    """None for what is compared as a whole."""
-    if isinstance(x, functools.partial):
-        return [x.func, x.args, x.keywords]
+def _taken_apart(x: Any) -> tuple[Any, list[Any]]:
+    """What must be equal, and the parts to compare in turn. An object's own `==` may raise, or overlook a part."""
+    if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):  # A callback can read only their types.
+        return (x.shape, x.dtype), []
+    if isinstance(x, np.ndarray | jax.Array):
+        return (x.shape, x.dtype, of_array(x)), []
+    if isinstance(x, int | float | complex | str | bytes | np.generic):
+        return repr(x), []
     if inspect.isfunction(x):
-        return [x.__code__, x.__defaults__, x.__kwdefaults__, inspect.getclosurevars(x).nonlocals]
+        return x.__code__, [x.__defaults__, x.__kwdefaults__, inspect.getclosurevars(x).nonlocals]
     if inspect.ismethod(x):
-        return [x.__func__, x.__self__]
+        return None, [x.__func__, x.__self__]
     if isinstance(x, tuple | list | dict):
-        return list(x.items() if isinstance(x, dict) else x)
-    if dataclasses.is_dataclass(x) and not isinstance(x, type):
-        return [getattr(x, field.name, None) for field in dataclasses.fields(x)]
-    is_plain_object = type(x).__eq__ is object.__eq__ and not isinstance(x, np.ufunc) and not inspect.ismodule(x)
-    return [vars(x)] if is_plain_object and getattr(x, "__dict__", None) else None
+        return None, list(x.items() if isinstance(x, dict) else x)
+    if isinstance(x, jax.tree_util.PyTreeDef):
+        return x, []
+    try:
+        state = x.__reduce_ex__(4)
+    except (TypeError, pickle.PicklingError):
+        return id(x), []
+    if isinstance(state, str):  # It is known by a name alone, which two functions may share.
+        return id(x), []
+    return None, [list(part) if isinstance(part, Iterator) else part for part in state]

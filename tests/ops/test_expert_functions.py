@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -79,6 +80,25 @@ def with_other_forward_rule(x):
     return fn(x)
 
 
+def own(rows, sizes):
+    return NUMBERS["repeat"](rows, sizes)
+
+
+def kernel_given(operand):
+    def expert(w, rows, sizes):
+        return product(w, rows, sizes) * by_rows(jnp.multiply, lax.stop_gradient(rows), operand(rows, sizes)[:, None])
+
+    return expert
+
+
+def bias_between_kernels(w, rows, sizes):
+    return in_blocks_of_four(in_blocks_of_four(product(w, rows, sizes)) + w[:, 0][own(rows, sizes)])
+
+
+def attends_within_a_row(x):
+    return mp.attention(*[x.reshape(-1, 2, 1, 2)] * 3).reshape(x.shape)
+
+
 CLIP = with_gradient(lambda g: jnp.clip(g, -0.1, 0.1))
 CASES = {
     "a bias, by repeat": (grouped("gain"), SPREAD, ""),
@@ -91,8 +111,13 @@ CASES = {
     "a map over experts": (on_weights(lambda w: lax.map(jnp.tanh, w)), SPREAD, ""),
     "the rows' gradient clipped": (after(CLIP), SPREAD, ""),
     "a kernel in blocks": (after(in_blocks_of_four), SPREAD, ""),
-    "a kernel on the weights": (on_weights(in_blocks_of_four), SPREAD, ""),
+    "a kernel on the weights": (on_weights(in_blocks_of_four), PLAIN_SORT, "pallas_call .* whole of a sum"),
     "a kernel with a rule": (after(softmax_by_rows), SPREAD, ""),
+    "a bias between kernels": (bias_between_kernels, SPREAD, ""),
+    "a matrix for each row": (lambda w, x, sizes: jax.vmap(lambda e, x: x @ w[e])(own(x, sizes), x), SPREAD, ""),
+    "attention": (after(attends_within_a_row), SPREAD, ""),
+    "a kernel given its number": (kernel_given(lambda *given: 1.0 + own(*given)), ALL_EXPERTS, "beside a kernel"),
+    "a kernel given a count": (kernel_given(lambda x, sizes: sizes[own(x, sizes)]), PLAIN_SORT, "depends on `sizes`"),
     "a shared expert": (grouped("shared expert"), ALL_EXPERTS, r"slice at \S+ tells the experts apart by their place"),
     "a neighbour's weights": (grouped("next expert"), ALL_EXPERTS, "gather"),
     "a mean over experts": (on_weights(lambda w: w - w.mean(0)), ALL_EXPERTS, "whole of a sum over the experts"),
@@ -114,6 +139,21 @@ def test_it_is_right_and_split_as_far_as_its_ops_allow(name):
     expert, verdict, reason = CASES[name]
     warning = check(trained(mixture(expert)))
     assert re.search(rf"test_expert_functions\.py:\d+ {verdict}.*{reason}", warning) if verdict else not warning
+
+
+@pytest.mark.parametrize("in_params", [False, True])
+def test_changes_to_nnx_state_are_refused(in_params):
+    def fn(w, x, choices):
+        count = nnx.Variable(jnp.zeros(len(w)))
+
+        def expert(params, rows, sizes):
+            (params[1] if in_params else count)[...] += sizes
+            return product(params[0], rows, sizes)
+
+        return mp.experts(expert, (w, count), x, choices)
+
+    with pytest.raises(mp.ShardingError, match=r"functions.py:\d+: .* NNX .* do that outside mp.experts"):
+        step_of(fn).plan(*arguments())
 
 
 def test_a_bias_sends_no_weights():

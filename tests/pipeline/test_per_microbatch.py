@@ -59,6 +59,10 @@ def maps_a_lookup(batch):
     return (jax.vmap(lambda label: jnp.take(weights, label))(batch["y"]) * batch["x"][:, 0]).mean()
 
 
+def looks_up_what_it_works_out(batch):
+    return (jnp.log1p(batch["w"] ** 2)[batch["y"] % 3] * batch["x"][:, 0]).mean()
+
+
 def broadcasts(batch):
     return (batch["x"] * batch["w"]).mean()
 
@@ -71,6 +75,7 @@ def broadcasts(batch):
         (looks_up, np.uint32([3, 1]), 2, "w has 2 rows and x has 4.* If it is a key, give it a type"),
         (looks_up, normal(4), 2, "looks up rows of w by the numbers in y"),
         (maps_a_lookup, normal(4), 4, "looks up rows of w by the numbers in y"),
+        (looks_up_what_it_works_out, normal(4), 2, "looks up rows of w by the numbers in y"),
         (broadcasts, normal(4), 2, "takes the whole batch, but not another number of rows of w, x, y"),
         (broadcasts, normal(4), 4, "takes the whole batch, but not another number of rows of w, x, y"),
     ],
@@ -80,6 +85,16 @@ def test_class_weights_in_the_batch_are_refused_until_they_are_left_out(loss, we
     with pytest.raises(mp.ShardingError, match=rf"per_microbatch at test_per_microbatch.py:\d+: .*{message}"):
         mp.per_microbatch(loss, n)(batch)
     assert_close(mp.per_microbatch(loss, n, batch=("batch/x", "batch/y"))(batch), jnp.array(loss(batch)))
+
+
+@pytest.mark.parametrize("pick", [lambda x: jnp.argsort(x[:, 0]), lambda x: (x @ -x.T).argmax(1)])
+def test_rows_that_a_slice_picks_among_its_own_are_no_table(pick):
+    def loss(batch):
+        return (batch["x"][pick(batch["y"])] * batch["y"]).mean()
+
+    batch = {"x": normal(8, 3), "y": normal(8, 3) ** 3}
+    halves = [loss(jax.tree.map(lambda x: x[start : start + 4], batch)) for start in (0, 4)]
+    assert_close(mp.per_microbatch(loss, 2)(batch), sum(halves) / 2)
 
 
 def test_parts_with_their_own_paths_may_differ_in_rows():

@@ -3,15 +3,18 @@
 import functools
 import re
 import warnings
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from scipy import sparse
 
 import meshpar as mp
 from helpers import assert_close, normal, plain, shaped
@@ -52,6 +55,7 @@ UNTRUE = {
     "a sum of ones": (lambda x, w: ODDITIES["by a count of ones"](x), "whole of a sum"),
     "other ops when small": (lambda x, w: jnp.sin(x) if len(x) > 8 else jnp.cos(x), "cos at .* in place of sin"),
     "a loop as long": (lambda x, w: lax.fori_loop(0, len(x), lambda _, x: x * 1.1, x), "scan at .* other numbers"),
+    "columns by its size": (lambda x, w: x * jnp.tile(x, 4)[:, : len(x)].sum(1, keepdims=True), "another dimension"),
     "a clipped gradient": (lambda x, w: x @ ODDITIES["clipped gradient"](w), "backward pass.* whole of a sum"),
     "a decayed gradient": (lambda x, w: x @ ODDITIES["shifted gradient"](w), "backward pass.* whole of a sum"),
 }
@@ -78,7 +82,15 @@ def scaled_on_host(x):
     return on_host(lambda x: x / count, x)
 
 
-@pytest.mark.parametrize("fn", [scaled_inside, scaled_on_host, lambda x: by_rows(jnp.add, x, x * 0 + normal(*x.shape))])
+def scaled_by_a_tracers_length(x):
+    return on_host(lambda own: own / len(x), x)
+
+
+def with_a_constant(x):
+    return by_rows(jnp.add, x, x * 0 + normal(*x.shape))
+
+
+@pytest.mark.parametrize("fn", [scaled_inside, scaled_on_host, scaled_by_a_tracers_length, with_a_constant])
 def test_a_kernel_is_held_to_its_first_numbers(fn):
     assert "runs on replicated" in check(mp.shard_op(fn, rule="r _ -> r _"), X)
 
@@ -97,10 +109,56 @@ def padded_matmul(x, w):
 
 
 @pytest.mark.parametrize("kernel", [matmul, padded_matmul])
-@pytest.mark.parametrize(("then", "is_linear"), [(lambda y: y + 1, False), (jnp.tanh, False), (lambda y: 3 * y, True)])
+@pytest.mark.parametrize(
+    ("then", "is_linear"),
+    [
+        (lambda y: y + 1, False),
+        (jnp.tanh, False),
+        (lambda y: lax.reduce_precision(y, 5, 1), False),
+        (lambda y: jnp.take(y, np.int32([1, 9, 0, 0]), 1, fill_value=1), False),
+        (lambda y: jnp.take(y, np.int32([1, 3, 0, 0]), 1), True),
+        (lambda y: 3 * y, True),
+    ],
+)
 def test_only_linear_ops_may_follow_a_split_sum(kernel, then, is_linear):
     ruled = mp.shard_op(lambda x, w: then(kernel(x, w)), rule="m k, k n -> m n")
     assert ("whole of a sum over the rows of 'k'" not in check(ruled, X, W, spec=(None, "dp"))) == is_linear
+
+
+def padded(x):
+    return jnp.pad(x, ((0, -len(x) % 8), (0, 0)))
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (lambda x: fused_softmax(x * x.max((1, 2), keepdims=True)), "reduce_max at .* combines"),
+        (lambda x: fused_softmax(fused_softmax(x).cumsum(1)), "cumsum"),
+        (lambda x: fused_softmax(x) + fused_softmax(x).sum(1, keepdims=True), "reduce_sum at .* combines"),
+        (lambda x: fused_softmax(x) + jnp.arange(8.0)[:, None], "iota at .* by their place"),
+        (lambda x: fused_softmax(x * x.max(2, keepdims=True)), "^$"),
+    ],
+)
+def test_the_rows_of_a_padded_block_must_stay_apart(fn, reason):
+    ruled = mp.shard_op(lambda x: fn(padded(x).reshape(-1, 8, 4)).reshape(-1, 4)[: len(x)], rule="r _ -> r _")
+    assert re.search(reason, check(ruled, normal(20, 4)))
+
+
+@pytest.mark.parametrize("rows", [12, 16], ids=["whole", "only on a device"])
+def test_padding_in_a_sum_must_be_zero(rows):
+    ruled = mp.shard_op(lambda x: fused_softmax(padded(x)).sum(0), rule="r _ -> _")
+    assert "together with their padding" in check(ruled, normal(rows, 4))
+    assert not check(mp.shard_op(lambda x: padded(fused_softmax(x)).sum(0), rule="r _ -> _"), normal(rows, 4))
+
+
+@pytest.mark.parametrize("kernel", [fused_softmax, in_blocks_of_four])
+@pytest.mark.parametrize("keys", [4, 8])
+def test_the_order_of_a_product_holds_between_kernels(kernel, keys):
+    def ruled(copies):
+        return mp.shard_op(lambda q, k: kernel(kernel(q) * copies(kernel(k))), rule="(h g) _, h _ -> (h g) _")
+
+    check(ruled(lambda k: jnp.tile(k, (3, 1))), normal(3 * keys, 4), normal(keys, 4))
+    assert not check(ruled(lambda k: jnp.repeat(k, 3, 0)), normal(3 * keys, 4), normal(keys, 4))
 
 
 TRUE = {
@@ -169,8 +227,55 @@ def test_a_callback_that_has_changed_since_the_call(hosts):
     assert not check(fn, X, spec=(None, None)).count("shard_op")  # Whole, it needs no second trace.
 
 
-def test_a_callback_that_is_made_anew_in_each_trace():
-    assert not check(mp.shard_op(lambda x: on_host(Host(np.float32(2)), x), rule="r _ -> r _"), X)
+@pytest.mark.parametrize("cached", [jax.jit, jax.checkpoint])
+def test_a_loops_variable_is_seen_through_jaxs_own_caches(cached):
+    def fn(x):
+        for activation in (jnp.tanh, jnp.sin):
+            x = mp.shard_op(cached(lambda x: by_rows(activation, x)), rule="r _ -> r _")(x)
+        return x
+
+    with pytest.raises(mp.ShardingError, match="reads a variable that has changed since"):
+        check(fn, X)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: np.float32(2), lambda: float("nan"), lambda: sparse.eye(4), lambda: SimpleNamespace(w=np.ones(4))]
+)
+def test_a_callback_that_is_made_anew_in_each_trace(make):
+    def fn(x):
+        host = Host(1)
+        host.held = make()
+        return on_host(host, x)
+
+    assert not check(mp.shard_op(fn, rule="r _ -> r _"), X)
+
+
+@pytest.mark.parametrize(("then", "warning"), [(jnp.tanh, "^$"), (fused_softmax, "changes its arguments")])
+def test_changes_to_arguments_are_kept(then, warning):
+    def layer(x, dropout, seen):
+        seen["sum"] = seen["sum"] + x.sum(0)
+        return then(dropout(x))
+
+    def fn(x):
+        ruled, given = mp.shard_op(layer, rule="r _ -> r _"), {"seen": {"sum": x[0]}}
+        given["dropout"] = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+        return ruled(x, **given), ruled(x, **given), given["seen"]
+
+    assert re.search(warning, check(fn, X))
+
+
+def test_changes_to_an_object_that_it_closes_over_are_refused():
+    def fn(x):
+        dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+        return mp.shard_op(lambda x: dropout(x), rule="r _ -> r _")(x)
+
+    with pytest.raises(mp.ShardingError, match=r"functions.py:\d+: .* changes an NNX object .* pass it as an argument"):
+        check(fn, X)
+
+
+def test_a_numpy_scalar_may_be_a_size():
+    ruled = mp.shard_op(lambda x, width: fused_softmax(x)[:, :width], rule="r _ -> r _")
+    assert not check(lambda x: ruled(x, width=np.int64(2)), X)
 
 
 def recorded(seen, x):

@@ -29,6 +29,7 @@ class Along(NamedTuple):
     outer: int = 1
     ways: int = 1
     """It is 1 around a kernel, whose rows may be padded or in blocks. Only the dimension is then known."""
+    is_padded: bool = False
 
 
 class _Link(NamedTuple):
@@ -47,8 +48,12 @@ class FactorLabels:
         ends: Iterable[tuple[Value, Along | None]],
         kernels: Container[Op] = (),
         vouched: Mapping[Op, Rule] | None = None,
+        major: Mapping[Value, Along] | None = None,
     ) -> None:
-        """`ends` say where the factor, of `size`, must lie. The `vouched` ops take these rules for their own."""
+        """`ends` say where the factor, of `size`, must lie. The `vouched` ops take these rules for their own.
+
+        If the factor is the rows of a block, `major` has the labels of the blocks. It ends where it joins them.
+        """
         self.block, self.kernels, self.vouched, self.rules = block, kernels, vouched or {}, Rules()
         self.of: dict[Value, Along] = {}
         self.obstacles: dict[Op, str] = {}
@@ -57,6 +62,15 @@ class FactorLabels:
         self._size, self._unlabelled = size, set[Value]()
         self._links: dict[Value, list[tuple[_Link, int]]] = defaultdict(list)
         self._queue: deque[Value] = deque()
+        self._major = major or {}
+        self._in_blocks: dict[Value, Along] = {}
+        """Where the rows of a block lie, in each tensor into which an op folds them."""
+        self._by_size: dict[int, Along] = {}
+        """How the factor lay on a dimension of each size when it went into a kernel or into padding."""
+        self._kernels_of: dict[Value, list[Op]] = defaultdict(list)
+        for op in (op for op in block.walk() if op in kernels):
+            for value in (*op.inputs, *op.outputs):
+                self._kernels_of[value].append(op)
         self._across_padding: deque[tuple[Op, Value, Value, int]] = deque()
         self._masked_tests = {op.regions[0].results[0] for op in block.walk() if is_masked(op)}
         for link in (link for op in block.walk() if op not in kernels for link in self._links_of(op)):
@@ -70,16 +84,34 @@ class FactorLabels:
 
     def add(self, value: Value, dim: int, at: Op) -> None:
         """Labels a tensor of the op `at`, of which only the dimension is known."""
-        self._label(value, Along(dim), at)
+        self._label(value, self._as_before(value, dim), at)
         self._spread()
+
+    def _as_before(self, value: Value, dim: int) -> Along:
+        """Rows come out of a kernel, or out of padding, in the order in which as many went in."""
+        return self._by_size.get(value.shape[dim], Along(dim))._replace(dim=dim)
+
+    def obstacles_in_blocks(self) -> dict[Op, str]:
+        """A block of padded rows may straddle two devices, so the ops must keep its rows apart too."""
+        found: dict[Op, str] = {}
+        followed: set[Value] = set()
+        ends = [(value, None) for value in self._unlabelled]
+        for value, along in self._in_blocks.items():
+            if value not in followed:
+                rows = FactorLabels(
+                    self.block, along.ways, [*ends, (value, along)], self.kernels, self.vouched, self.of
+                )
+                found |= rows.obstacles | dict.fromkeys(rows.sums - self.sums, COMBINES)
+                followed.update(rows.of)
+        return found
 
     def try_add(self, value: Value, dim: int, at: Op) -> bool:
         """As `add`, unless that brings a new obstacle."""
-        before = dict(self.of), dict(self.obstacles), set(self.sums)
+        before = dict(self.of), dict(self.obstacles), set(self.sums), dict(self._in_blocks)
         self.add(value, dim, at)
         is_sound = len(self.obstacles) == len(before[1])
         if not is_sound:
-            self.of, self.obstacles, self.sums = before
+            self.of, self.obstacles, self.sums, self._in_blocks = before
         return is_sound
 
     def rule_of(self, op: Op) -> Rule:
@@ -102,6 +134,8 @@ class FactorLabels:
     def _assign(self, value: Value, along: Along) -> bool:
         if value in self._unlabelled:
             return False
+        if value in self._major and self._major[value].dim == along.dim:
+            return True
         if value not in self.of:
             self.of[value] = along
             self._queue.append(value)
@@ -121,13 +155,25 @@ class FactorLabels:
                 value = self._queue.popleft()
                 for link, position in self._links[value]:
                     self._pass(link, position, self.of[value])
+                for kernel in self._kernels_of.get(value, ()):
+                    self._reach(kernel, value, self.of[value])
                 continue
             op, short, long, dim = self._across_padding.popleft()
             if (long in self.of and self.of[long].ways > 1) or short.shape[dim] % self._size:
                 self.obstacles.setdefault(op, BY_PLACE)
             else:
-                self._label(short, Along(dim), op)
-                self._label(long, Along(dim), op)
+                if short in self.of:
+                    self._by_size.setdefault(short.shape[dim], self.of[short])
+                self._label(short, self._as_before(short, dim), op)
+                self._label(long, Along(dim, is_padded=True), op)
+
+    def _reach(self, kernel: Op, value: Value, along: Along) -> None:
+        """The rows of a block go on in the kernel's tensors that have the same blocks."""
+        if along.ways > 1 or along.is_padded:
+            self._by_size.setdefault(value.shape[along.dim], along)
+        for other in (*kernel.inputs, *kernel.outputs):
+            if other in self._major and other.shape[: along.dim + 1] == value.shape[: along.dim + 1]:
+                self._label(other, along, kernel)
 
     def _pass(self, link: _Link, position: int, along: Along) -> None:
         op, rule = link.op, link.rule
@@ -145,7 +191,17 @@ class FactorLabels:
             self.sums.add(op)
         for value, own in zip(link.tensors, dims):
             if split := rule.split_of(own, *choice):
-                self._label(value, Along(split.dim, split.outer, along.ways), op)
+                self._label(value, along._replace(dim=split.dim, outer=split.outer), op)
+        if along.ways == 1:
+            factors = dims[position][along.dim]
+            self._note_blocks(link, factors[factors.index(choice.factor) + 1 :])
+
+    def _note_blocks(self, link: _Link, minor_factors: Sequence[int]) -> None:
+        rule = link.rule
+        for factor in (factor for factor in minor_factors if rule.sizes[factor] > 1):
+            for value, dims in zip(link.tensors, (*rule.operands, *rule.results)):
+                if (split := rule.split_of(dims, factor, 1)) and value in self.of and split.dim != self.of[value].dim:
+                    self._in_blocks.setdefault(value, Along(split.dim, split.outer, rule.sizes[factor]))
 
     def _obstacle(self, op: Op, rule: Rule, factor: int) -> str | None:
         if factor in rule.positional:

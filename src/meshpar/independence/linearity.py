@@ -3,10 +3,12 @@
 A sum over split rows may be finished after such ops. And where a cotangent is zero, they make zero of it.
 """
 
+import cmath
 import enum
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+from jax.lax import GatherScatterMode
 
 from meshpar.graph.ir import Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, Port, ports
@@ -15,8 +17,8 @@ from meshpar.rules import Rule
 from meshpar.rules.elementwise import holds_partial_sums
 
 _BILINEAR = ("mul", "dot_general", "conv_general_dilated", "ragged_dot_general")
-_LINEAR_IN = dict.fromkeys(("cumsum", "fft", "gather", "reduce_window_sum", "select_and_scatter_add"), (0,))
-_LINEAR_IN |= {"triangular_solve": (1,)}
+_LINEAR_IN = dict.fromkeys(("cumsum", "fft", "reduce_window_sum", "select_and_scatter_add"), (0,))
+_LINEAR_IN |= {"triangular_solve": (1,), "attention_backward": (5,)}
 """A rule's `linear` leaves these out, since the planner gains nothing by putting a sum off past them."""
 
 
@@ -43,8 +45,15 @@ def linear_operands(op: Op, rule: Rule) -> list[Sequence[int]]:
         return [(0,), (1,)]
     if op.name in ("scatter", "scatter-add", "scatter-sub"):
         return [(0, 2)]
-    if op.name in ("convert_element_type", "div", "reduce_precision") and is_exact:
+    if op.name in ("convert_element_type", "div") and is_exact:
         return [(0,)]
+    if op.name == "reduce_precision":
+        own = jnp.finfo(dtypes[0])
+        return [(0,)] if op.params["mantissa_bits"] >= own.nmant and op.params["exponent_bits"] >= own.nexp else []
+    if op.name == "gather":
+        fill = op.params["fill_value"]  # None stands for NaN among floats, which any sum keeps.
+        is_filled = fill != 0 and not (is_exact and (fill is None or not cmath.isfinite(fill)))
+        return [] if op.params["mode"] == GatherScatterMode.FILL_OR_DROP and is_filled else [(0,)]
     if op.name in _LINEAR_IN:
         return [_LINEAR_IN[op.name]]
     return [rule.linear] if rule.linear and Partial.SUM in rule.passes else []

@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from meshpar.graph.ir import Block, Op, Value
-from meshpar.independence.labels import MISPLACED, FactorLabels
+from meshpar.independence.labels import MISPLACED, FactorLabels, padded_at_end
 from meshpar.independence.linearity import LINEAR, NONE, OTHER, ZERO, Dependence, Flow
 from meshpar.rules import Rules
 
@@ -29,7 +29,7 @@ class Obstacle(NamedTuple):
 def obstacle_to_parts(labels: FactorLabels, summed: Sequence[Value] = ()) -> Obstacle | None:
     """The first op that would give other values on parts of the factor. The `summed` results are added up after."""
     flow = Flow(labels.block, [], labels.rule_of, lambda op, given: _partial_sums(labels, op, given))
-    obstacles = dict.fromkeys(flow.causes.values(), _WHOLE_SUM) | labels.obstacles
+    obstacles = dict.fromkeys(flow.causes.values(), _WHOLE_SUM) | labels.obstacles_in_blocks() | labels.obstacles
     for op in labels.block.walk():
         if op in obstacles:
             return Obstacle(op, obstacles[op])
@@ -81,6 +81,30 @@ def obstacle_to_padding(block: Block, cotangents: Sequence[Value], kernels: Cont
             return Obstacle(
                 flow.causes.get(result, result.producer), "may give {} a gradient where they have no cotangent"
             )
+    return None
+
+
+def obstacle_to_padded_sums(labels: FactorLabels, is_backward: bool) -> Obstacle | None:
+    """Each device pads its own rows, so padding in a sum must be zero. Only a backward kernel keeps it so."""
+
+    def is_padded(value: Value) -> bool:
+        return value in labels.of and labels.of[value].is_padded
+
+    def step(op: Op, given: Sequence[Dependence]) -> Sequence[Dependence] | None:
+        if padded_at_end(op) and is_padded(op.outputs[0]) and not is_padded(op.inputs[0]):
+            return [LINEAR if all(value.fill == 0 for value in op.inputs[1:]) else OTHER]
+        if not any(map(is_padded, op.inputs)) and not op.regions:
+            return [NONE] * len(op.outputs)
+        if LINEAR not in given or op.regions:
+            return None
+        keeps_zero = is_backward if op in labels.kernels else op.name == "mul" or _keeps_zero(op, given)
+        return [LINEAR] * len(op.outputs) if keeps_zero else None
+
+    sums = [op for op in labels.block.walk() if op in labels.sums and any(map(is_padded, op.inputs))]
+    flow = Flow(labels.block, [], labels.rule_of, step)
+    for op in sums:
+        if op.regions or not any(flow[x] in (LINEAR, ZERO) for x in op.inputs if is_padded(x)):
+            return Obstacle(op, "adds up {} together with their padding")
     return None
 
 

@@ -12,7 +12,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from meshpar import fingerprint
 from meshpar.graph.ir import ANNOTATION, Block, Op, Value
-from meshpar.independence.labels import FactorLabels, padded_at_end
+from meshpar.independence.labels import MISPLACED, FactorLabels, padded_at_end
 from meshpar.independence.reading import is_opaque
 
 _LAYING_OUT = ("broadcast_in_dim", "reshape", "squeeze", "transpose", ANNOTATION)
@@ -30,11 +30,14 @@ def paired_ops(first: Block, second: Block) -> dict[Op, Op]:
     """The second trace's op for each of the first's. Raises `Differs` if the two compute different things."""
     places = {param: i for block in (*first.blocks(), *second.blocks()) for i, param in enumerate(block.params)}
     paired: dict[tuple[Op, Op], None] = {}
+    sums: dict[Op, Op] = {}
     differences: list[Differs] = []
     waiting: list[tuple[Value, Value, Op | None]] = [(a, b, None) for a, b in zip(first.results, second.results)]
     while waiting:
         *pair, reader = waiting.pop()
-        a, b = map(_before_layout, pair)
+        (a, our_sums), (b, their_sums) = map(_before_layout, pair)
+        if len(our_sums) == len(their_sums):
+            sums.update(zip(our_sums, their_sums))
         if a.fill is not None or b.fill is not None or a.producer is None or b.producer is None:
             if _leaf(a, places) != _leaf(b, places):
                 differences.append(Differs(f"{reader or 'it'} takes {_described(b)} in place of {_described(a)}"))
@@ -48,19 +51,23 @@ def paired_ops(first: Block, second: Block) -> dict[Op, Op]:
                 differences.append(Differs(f"{ours} holds other numbers"))
             waiting += [(x, y, ours) for x, y in zip(_reads(ours), _reads(theirs))]
     if differences:
-        differences[0].pairs = dict(paired.keys())
+        differences[0].pairs = sums | dict(paired.keys())
         raise differences[0]
-    return dict(paired.keys())
+    return sums | dict(paired.keys())
 
 
-def _before_layout(value: Value) -> Value:
+def _before_layout(value: Value) -> tuple[Value, list[Op]]:
+    """The value that this one is laid out from, and the sums on the way, which a trace at size 1 may lack."""
+    sums = []
     while (op := value.producer) and value.fill is None:
         is_idle = op.name == "convert_element_type" and op.inputs[0].dtype == value.dtype
         is_idle |= op.name == "reduce_sum" and op.inputs[0].fill is None  # A sum of ones is a count.
         if not (op.name in _LAYING_OUT or is_idle or padded_at_end(op)):
             break
+        if op.name == "reduce_sum":
+            sums.append(op)
         value = op.inputs[0]
-    return value
+    return value, sums
 
 
 def _leaf(value: Value, places: Mapping[Value, int]) -> Any:
@@ -107,7 +114,7 @@ def _is_float_scalar(x: Any) -> bool:
 
 
 def _same_callback(ours: Op, theirs: Op) -> bool:
-    return fingerprint.same_callback(ours.params.get("callback"), theirs.params.get("callback"), but_shapes=True)
+    return fingerprint.same_callback(ours.params.get("callback"), theirs.params.get("callback"))
 
 
 def label_changes(labels: FactorLabels, pairs: Mapping[Op, Op]) -> None:
@@ -116,8 +123,11 @@ def label_changes(labels: FactorLabels, pairs: Mapping[Op, Op]) -> None:
         tensors = zip((*op.inputs, *op.outputs), (*pairs[op].inputs, *pairs[op].outputs))
         changed = [(x, y) for x, y in tensors if x.shape != y.shape and len(x.shape) == len(y.shape)]
         for x, y in changed:
+            dims = [dim for dim, size in enumerate(x.shape) if size != y.shape[dim]]
             if x not in labels.of:
-                labels.add(x, next(dim for dim, size in enumerate(x.shape) if size != y.shape[dim]), op)
+                labels.add(x, dims[0], op)
+            if op not in labels.kernels and (along := labels.of.get(x)) and along.ways > 1 and dims != [along.dim]:
+                labels.obstacles.setdefault(op, MISPLACED)
         if op in labels.kernels and not changed:
             _label_by_size(labels, op)
 

@@ -17,6 +17,10 @@ from meshpar import compat, fingerprint
 from meshpar.annotate.scopes import enclosing_mesh, tracing_step
 from meshpar.errors import ShardingError
 from meshpar.layout.grid import Shape
+from meshpar.trace.objects import is_changed_in_another_trace
+
+_trace_key = jax.make_user_context(None)
+"""JAX's caches of traces are keyed by this. Under a new value, Python runs even inside a `jit` or a checkpoint."""
 
 
 class Derivative(NamedTuple):
@@ -48,8 +52,8 @@ class Source:
         return self._traces[shapes]
 
     def _traced_again(self, types: Sequence[Any]) -> Any:
-        with self.context():
-            return jax.make_jaxpr(lambda *operands: self._fn(*operands))(*types)  # JAX would remember `_fn` itself.
+        with self.context(), _trace_key(object()):
+            return jax.make_jaxpr(self._fn)(*types)
 
     @property
     def closes_over_step(self) -> bool:
@@ -79,22 +83,39 @@ class Source:
         """Refuses the function if Python, which runs again for a gradient or for other shapes, now gives other ops."""
         if not (is_resized or derivative.reverse):
             return
-        now = self._derived(self._traced_again(self.jaxpr.in_avals) if is_resized else self.jaxpr, derivative)
-        then = self.record(derivative)
-        if fingerprint.of_jaxpr(now) != fingerprint.of_jaxpr(then) or not fingerprint.same_callback(
-            list(_callbacks(now)), list(_callbacks(then))
-        ):
+        with _trace_key(object()):
+            now = self._derived(self._traced_again(self.jaxpr.in_avals) if is_resized else self.jaxpr, derivative)
+        if not _computes_the_same(now, self.record(derivative)):
             raise ShardingError(
                 f"{self.subject} holds a kernel, so it must be traced again at each device's shapes, but it now "
                 "computes something else than when it was called. It reads a variable that has changed since, such as "
-                "a loop's; pass that as an argument, or bind it with functools.partial."
+                "a loop's, or its callback holds an object that is new in each trace; pass that as an argument, or "
+                "bind it with functools.partial."
             )
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether calling it once more gives the same ops."""
+        return _computes_the_same(self._traced_again(self.jaxpr.in_avals), self.jaxpr)
 
     def _derived(self, jaxpr: Any, derivative: Derivative) -> Any:
         if not derivative.moving:
             return jaxpr
         with self.context():
             return jax.make_jaxpr(functools.partial(_differentiate, jaxpr, derivative))(*jaxpr.in_avals)
+
+
+@contextlib.contextmanager
+def refusing_nnx_changes(subject: str, fix: str) -> Iterator[None]:
+    """For the first trace. NNX lets no inner trace change an object that the function closes over."""
+    try:
+        yield
+    except Exception as error:
+        if not is_changed_in_another_trace(error):
+            raise
+        raise ShardingError(
+            f"{subject}: the function changes an NNX object that it closes over, such as a dropout's Rngs; {fix}."
+        ) from error
 
 
 def of_moving(fn: Callable[..., Any], operands: Sequence[Any], moving: Sequence[int]) -> tuple[Any, list[Any]]:
@@ -116,6 +137,11 @@ def _differentiate(jaxpr: Any, derivative: Derivative, *operands: Any) -> Any:
         return jax.jvp(fn, primals, primals, has_aux=True)
     results, pull_back, every = jax.vjp(fn, *primals, has_aux=True)
     return pull_back(results), every
+
+
+def _computes_the_same(first: Any, second: Any) -> bool:
+    has_same_ops = fingerprint.of_jaxpr(first) == fingerprint.of_jaxpr(second)
+    return has_same_ops and fingerprint.same_callback(list(_callbacks(first)), list(_callbacks(second)))
 
 
 def _callbacks(jaxpr: Any) -> Iterator[Any]:

@@ -1,9 +1,8 @@
 """How a traced loss uses the leaves of its batch. Their types alone cannot tell a key or a table from rows."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax.extend.core import Literal, jaxprs_in_params
 
 from meshpar import compat
@@ -13,10 +12,18 @@ _RESHAPES = {"broadcast_in_dim", "concatenate", "reshape", "slice", "squeeze"}
 _COPIES = {ANNOTATION, "convert_element_type", "copy", "device_put", "name", "optimization_barrier", "stop_gradient"}
 _COPIES |= {"reshard", "select_n", "sharding_constraint", *compat.VMA_CASTS}
 _ARITHMETIC = {"add", "clamp", "div", "exp", "integer_pow", "log", "max", "min", "mul", "pow", "rsqrt", "sqrt", "sub"}
+_ARITHMETIC |= {"abs", "and", "ceil", "floor", "neg", "or", "rem", "round", "shift_right_arithmetic"}
 _KEEPING = _RESHAPES | _COPIES | _ARITHMETIC
 """What these ops make of a leaf still stands for it."""
 
-Sources = frozenset[int]
+
+class _Source(NamedTuple):
+    leaf: int
+    stands_for_it: bool
+    """Otherwise the value only has a row for each of the leaf's."""
+
+
+Sources = frozenset[_Source]
 
 
 class LeafUses:
@@ -29,8 +36,8 @@ class LeafUses:
         self.keys: set[int] = set()
         """These are taken as raw random keys."""
         self.tables: dict[int, int] = {}
-        """The rows of each of these are looked up by the integers of another leaf."""
-        self._follow(jaxpr, [frozenset([i]) for i in range(len(jaxpr.invars))])
+        """The rows of each of these are looked up by the numbers of another leaf."""
+        self._follow(jaxpr, [frozenset([_Source(i, True), _Source(i, False)]) for i in range(len(jaxpr.invars))])
 
     def _follow(self, jaxpr: Any, operands: Sequence[Sources]) -> list[Sources]:
         """A call, a loop and a branch all take their last operands as the parameters of their bodies."""
@@ -51,16 +58,28 @@ class LeafUses:
         if bodies and name != "pallas_call" and not name.startswith(("scatter", "reduce")):
             yield from (self._follow(compat.open_jaxpr(body)[0], given) for body in bodies)
             return
-        self.read.update(*given)
+        leaves = [{source.leaf for source in own if source.stands_for_it} for own in given]
+        self.read.update(*leaves)
         if name == "random_wrap":
-            self.keys |= given[0]
+            self.keys |= leaves[0]
         elif _looks_rows_up(eqn):
-            tables = (i for i in given[0] if self._types[i].shape == eqn.invars[0].aval.shape)
-            indices = [i for i in given[1] if jnp.issubdtype(self._types[i].dtype, jnp.integer)]
-            self.tables |= {table: index for table in tables for index in indices if index != table}
-        elif name in _KEEPING:
+            tables = (source.leaf for source in given[0] if self._has_its_rows(eqn.invars[0], source.leaf))
+            self.tables |= {table: index for table in tables for index in leaves[1] if index != table}
+        elif name in _KEEPING or self._picks_a_class(eqn, leaves[0]):
             choices = given[1:] if name == "select_n" else given
             yield given if len(eqn.outvars) > 1 else [frozenset().union(*choices)]
+        by_row = {source for own in given for source in own if not source.stands_for_it}
+        yield [frozenset(own for own in by_row if self._has_its_rows(var, own.leaf)) for var in eqn.outvars]
+
+    def _has_its_rows(self, var: Any, leaf: int) -> bool:
+        return getattr(var.aval, "shape", ())[:1] == self._types[leaf].shape[:1]
+
+    def _picks_a_class(self, eqn: Any, leaves: set[int]) -> bool:
+        """Along a dimension as long as the rows, an `argmax` may give the number of a row in the slice instead."""
+        if eqn.primitive.name != "argmax":
+            return False
+        length = eqn.invars[0].aval.shape[eqn.params["axes"][0]]
+        return all(self._types[leaf].shape[:1] != (length,) for leaf in leaves)
 
 
 def _looks_rows_up(eqn: Any) -> bool:

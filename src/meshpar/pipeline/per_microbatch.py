@@ -16,7 +16,7 @@ from meshpar.mesh.checks import is_flag, is_integer
 from meshpar.pipeline.config import Batch, checked_batch
 from meshpar.pipeline.slicing import BatchLeaf, Slicer
 from meshpar.source import Line, calling_line
-from meshpar.trace.objects import is_object
+from meshpar.trace.objects import is_changed_in_another_trace, kept_unchanged
 
 
 @dataclass(frozen=True)
@@ -71,24 +71,19 @@ def per_microbatch(
         def one(parts: dict[int, Any]) -> Any:
             leaves = (parts.get(i, leaf) for i, (_, leaf) in enumerate(pairs))
             values = {**given, **dict(zip(keys, structure.unflatten(leaves)))}
-            # The batch's NNX objects are copies by now, so Flax would let a change pass, and it would be lost.
-            objects = [part for key in keys for part in jax.tree.leaves(values[key], is_object) if is_object(part)]
-            before = jax.tree.leaves(objects)
-            result = loss_fn(*(values[i] for i in range(len(args))), **{key: values[key] for key in kwargs})
-            if list(map(id, jax.tree.leaves(objects))) != list(map(id, before)):
-                raise ShardingError(
-                    f"{subject}: the loss changes NNX state in the batch, such as an Rngs count, and the change would "
-                    "be lost; put a key in the batch, and make the Rngs from it inside the loss."
-                )
-            return result
+            lost = (
+                f"{subject}: the loss changes NNX state in the batch, such as an Rngs count, and the change would "
+                "be lost; put a key in the batch, and make the Rngs from it inside the loss."
+            )
+            with kept_unchanged([values[key] for key in keys], lost):
+                return loss_fn(*(values[i] for i in range(len(args))), **{key: values[key] for key in kwargs})
 
         stacks = Slicer(one, in_batch, int(n), subject).stacks()
         try:
             with labelled("per_microbatch", Slices(int(n), line)):
                 results = _mapped(one, stacks)
         except Exception as error:
-            # Some of NNX's transforms raise a plain ValueError.
-            if type(error).__name__ != "TraceContextError" and "node from different trace level" not in str(error):
+            if not is_changed_in_another_trace(error):
                 raise
             raise ShardingError(
                 f"{subject}: the loss changes NNX state, such as batch statistics or an Rngs count, and each slice "

@@ -5,7 +5,12 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
+
+import jax
+
+from meshpar.errors import ShardingError
 
 _TAG = "meshpar"
 
@@ -18,6 +23,21 @@ def is_a(value: object, module: str, *names: str) -> bool:
 
 def is_object(value: object) -> bool:
     return is_a(value, "flax.nnx", "Pytree", "Variable")
+
+
+def is_changed_in_another_trace(error: Exception) -> bool:
+    """Whether NNX refuses to change an object that was made outside. Some of its transforms raise a `ValueError`."""
+    return type(error).__name__ == "TraceContextError" or "node from different trace level" in str(error)
+
+
+@contextmanager
+def kept_unchanged(copies: Any, message: str) -> Iterator[None]:
+    """Refuses a change to the NNX objects among `copies`. Flax would let it pass, and it would be lost."""
+    objects = [part for part in jax.tree.leaves(copies, is_object) if is_object(part)]
+    before = jax.tree.leaves(objects)
+    yield
+    if list(map(id, jax.tree.leaves(objects))) != list(map(id, before)):
+        raise ShardingError(message)
 
 
 def parts_of(objects: Any) -> set[int]:

@@ -1,10 +1,12 @@
 """The primitive that carries a `Kernel` through JAX's transformations, whole."""
 
+import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -12,7 +14,7 @@ from meshpar import compat
 from meshpar.annotate.trees import is_array
 from meshpar.errors import ShardingError, ShardingWarning
 from meshpar.independence.reading import calls_out, is_opaque, read
-from meshpar.independence.source import Source
+from meshpar.independence.source import Source, refusing_nnx_changes
 from meshpar.user_rules.kernel import Forward, Kernel, Mapped, Tangent
 from meshpar.user_rules.notation import factors_of
 
@@ -35,21 +37,48 @@ def call_with_rule(fn: Callable[..., Any], rule: Any, args: Any, kwargs: Mapping
     leaves, structure = jax.tree.flatten((args, kwargs))
     places = [i for i, leaf in enumerate(leaves) if is_array(leaf)]
     operands, by_position = [leaves[i] for i in places], sum(map(is_array, jax.tree.leaves(args)))
-    others = [None if is_array(leaf) else leaf for leaf in leaves]
+    # The function gets a NumPy scalar as it is, since it may be a size.
+    static = {i: leaf for i, leaf in enumerate(leaves) if not is_array(leaf) or isinstance(leaf, np.generic)}
+    changes_arguments = False
 
     def nested(*arrays: Any) -> Any:
-        given = dict(zip(places, arrays))
-        own_args, own_kwargs = structure.unflatten(given.get(i, leaf) for i, leaf in enumerate(others))
-        return fn(*own_args, **own_kwargs)
+        nonlocal changes_arguments
+        given = dict(zip(places, arrays)) | static
+        own_args, own_kwargs = copies = structure.unflatten(given[i] for i in range(len(given)))
+        before = jax.tree.flatten(copies)
+        made = fn(*own_args, **own_kwargs)
+        after = jax.tree.flatten(copies)
+        changes_arguments |= after[1] != before[1] or any(map(operator.is_not, after[0], before[0]))
+        return made
 
-    jaxpr, results = jax.make_jaxpr(nested, return_shape=True)(*operands)
+    with refusing_nnx_changes(subject, "pass it as an argument"):
+        jaxpr, results = jax.make_jaxpr(nested, return_shape=True)(*operands)
     source = Source(lambda *arrays: jax.tree.leaves(nested(*arrays)), jaxpr, subject)
+    if changes_arguments:
+        _set_rule_aside(source)
+        return fn(*args, **kwargs)
     shapes = [aval.shape for aval in jaxpr.in_avals]
     text = rule(*shapes[:by_position]) if callable(rule) else rule
     left, right = factors_of(text, shapes[:by_position], [aval.shape for aval in jaxpr.out_avals], subject)
     left += [factors_of("_ " * len(shape) + "->", [shape], [()], subject)[0][0] for shape in shapes[by_position:]]
     made = _bind(Kernel(source, left, right), operands, jaxpr.out_avals) if _needs_rule(source) else source(*operands)
     return jax.tree.unflatten(jax.tree.structure(results), made)
+
+
+def _set_rule_aside(source: Source) -> None:
+    """A function that changes its arguments has changed only copies so far, so it is to be called on the originals."""
+    if not source.is_repeatable:
+        raise ShardingError(
+            f"{source.subject} changes its arguments, and computes something else each time that it is traced; return "
+            "the new values instead."
+        )
+    if compat.any_equation(lambda eqn: calls_out(eqn.primitive.name), compat.open_jaxpr(source.jaxpr)[0]):
+        warnings.warn(
+            f"{source.subject} changes its arguments, so the rule is set aside and its kernel is not split; give the "
+            "rule to a function of just the kernel.",
+            ShardingWarning,
+            stacklevel=2,
+        )
 
 
 def _needs_rule(source: Source) -> bool:

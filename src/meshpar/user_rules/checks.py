@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from meshpar import compat
 from meshpar.errors import ShardingError
-from meshpar.graph.ir import Block, Value
+from meshpar.graph.ir import Block
 from meshpar.graph.site import Site
 from meshpar.independence.labels import Along, FactorLabels
-from meshpar.independence.proof import Obstacle, obstacle_to_padding, obstacle_to_parts
+from meshpar.independence.proof import Obstacle, obstacle_to_padded_sums, obstacle_to_padding, obstacle_to_parts
 from meshpar.independence.reading import kernels_in, read
 from meshpar.independence.second_trace import Differs, label_changes, paired_ops
 from meshpar.layout.grid import Shape
@@ -94,12 +94,10 @@ class Checks:
 
     def _obstacle(self, name: Any, portion: Portion) -> Obstacle | None:
         kernel, first = self._kernel, self._traced()
-        tensors = zip((*first.params, *first.results), (*kernel.operands, *kernel.results))
-        ends = [(value, _along(factors, name, portion.parts)) for value, factors in tensors]
-        labels = FactorLabels(first, names_in(kernel.operands)[name], ends, kernels_in(first))
-        summed: list[Value] = [value for value, along in ends[len(first.params) :] if along is None]
+        labels = self._labels(first, name, Portion(names_in(kernel.operands)[name], portion.parts))
+        summed = [value for value, own in zip(first.results, kernel.results) if name not in names_in([own])]
         try:
-            label_changes(labels, self._paired((name, portion.size)))
+            pairs = self._paired((name, portion.size))
         except Disproved as disproved:
             # A mean over the rows divides by their number too, but the mean is the fault to name.
             if pairs := getattr(disproved.__cause__, "pairs", None):
@@ -107,7 +105,18 @@ class Checks:
                 if obstacle := obstacle_to_parts(labels, summed):
                     return obstacle
             raise
-        return obstacle_to_parts(labels, summed)
+        label_changes(labels, pairs)
+        if (obstacle := obstacle_to_parts(labels, summed)) or not summed:
+            return obstacle
+        on_device = self._labels(self._traced((name, portion.size)), name, portion._replace(parts=1))
+        label_changes(on_device, {second: op for op, second in pairs.items()})
+        is_backward = kernel.derivative.reverse
+        return obstacle_to_padded_sums(labels, is_backward) or obstacle_to_padded_sums(on_device, is_backward)
+
+    def _labels(self, block: Block, name: Any, portion: Portion) -> FactorLabels:
+        tensors = zip((*block.params, *block.results), (*self._kernel.operands, *self._kernel.results))
+        ends = [(value, _along(factors, name, portion.parts)) for value, factors in tensors]
+        return FactorLabels(block, portion.size, ends, kernels_in(block))
 
     def _disproved(self, name: Any, obstacle: Obstacle) -> Disproved:
         rows = "the rows of a vmap around it" if name in self._kernel.mapped else f"the rows of {name!r}"

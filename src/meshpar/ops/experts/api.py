@@ -12,10 +12,11 @@ from jax import Array
 from meshpar.annotate.scopes import is_planned
 from meshpar.annotate.trees import is_array, path_text
 from meshpar.errors import ShardingError
-from meshpar.independence.source import Source
+from meshpar.independence.source import Source, refusing_nnx_changes
 from meshpar.ops.experts.primitives import Experts, bind
 from meshpar.ops.experts.sorting import on_one_device
 from meshpar.source import caller
+from meshpar.trace.objects import kept_unchanged
 
 
 def experts(fn: Callable[..., Any], params: Any, tokens: Any, choices: Any) -> Array:
@@ -34,7 +35,10 @@ def experts(fn: Callable[..., Any], params: Any, tokens: Any, choices: Any) -> A
     leaves, structure = list(map(jnp.asarray, _checked_params(params, subject))), jax.tree.structure(params)
 
     def flat(rows: Array, sizes: Array, *weights: Array) -> list[Array]:
-        made = fn(structure.unflatten(weights), rows, sizes)
+        own = structure.unflatten(weights)
+        lost = f"{subject}: fn changes NNX state in params, and the change would be lost; do that outside mp.experts."
+        with refusing_nnx_changes(subject, "do that outside mp.experts"), kept_unchanged(own, lost):
+            made = fn(own, rows, sizes)
         if not is_array(made) or made.shape[:1] != rows.shape[:1]:
             raise ShardingError(
                 f"{subject}: fn gives {jax.tree.map(np.shape, made)} for rows of shape {rows.shape}; return one "

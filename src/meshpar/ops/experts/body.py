@@ -20,7 +20,7 @@ from meshpar import compat
 from meshpar.errors import ShardingError
 from meshpar.graph.evaluate import evaluate
 from meshpar.graph.ir import SCAN, Op, Value
-from meshpar.independence.labels import Along, FactorLabels, is_masked
+from meshpar.independence.labels import Along, FactorLabels, is_masked, padded_at_end
 from meshpar.independence.proof import Obstacle, obstacle_to_padding, obstacle_to_parts
 from meshpar.independence.reading import kernels_in, read
 from meshpar.independence.resize import Resizing
@@ -49,11 +49,21 @@ class _Trace:
         self.grouped: set[Op] = set()
 
     def number(self) -> Op | None:
-        """Rewrites what the ops take from `sizes`. Returns one that takes more than its row's expert, if any does."""
-        numbering = Numbering(self._labels(self.by_row, self.row_count, [], {}), self.sizes)
+        """Rewrites what the ops take from `sizes`. Returns one that takes more than its row's expert, if any does.
+
+        Between kernels, what is as long as the rows is taken for them here. The proof that follows bears that out.
+        """
+        edges = (op for op in self.block.walk() if op in self.kernels or (self.kernels and padded_at_end(op)))
+        tensors = (x for op in edges for x in (*op.inputs, *op.outputs) if x.constant is None)
+        as_long = [(x, 0) for x in tensors if x.shape[:1] == (self.row_count,) and not self._counts_experts(x)]
+        numbering = Numbering(self._labels(self.by_row, self.row_count, as_long, {}), self.sizes)
         self.grouped = numbering.grouped & set(self.block.walk())
         readers = [op for op in self.block.ops if self.sizes in op.inputs]
-        return [*(op for op in numbering.strays if not op.regions), *readers][0] if readers else None
+        strays = [op for op in numbering.strays if not op.regions]
+        return next(iter([*strays, *readers] if readers else numbering.misled), None)
+
+    def _counts_experts(self, value: Value) -> bool:
+        return self.row_count == self.expert_count and jnp.issubdtype(value.dtype, jnp.integer)
 
     def _labels(
         self, leading: Sequence[Value], size: int, others: list[tuple[Value, int]], vouched: dict[Op, Rule]
@@ -184,7 +194,8 @@ class ExpertBody:
                     return [sizes.astype(op.outputs[0].dtype)]
                 own = _own_experts(sizes, len(rows))
                 if op.name == OWN_INDEX:
-                    return [own[:, None].astype(op.outputs[0].dtype)]
+                    columns = op.outputs[0].shape[1]
+                    return [jnp.pad(own[:, None], ((0, 0), (0, columns - 1))).astype(op.outputs[0].dtype)]
                 if op.name == OWN_ONE_HOT:
                     return [jax.nn.one_hot(own, len(sizes), dtype=op.outputs[0].dtype)]
                 table, dim = op.params["table"], op.params["dimension"]

@@ -71,6 +71,8 @@ class Numbering:
         """These take each row to its own expert: a `ragged_dot`, a lookup, a one-hot matmul or a kernel."""
         self.strays: list[Op] = []
         """These read something else that comes from the sizes."""
+        self.misled: list[Op] = []
+        """These kernels are given an integer for each row that comes from the sizes, and is not its expert's index."""
         # The arrays are evaluated at once, on one device, though a step is being traced.
         with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.ensure_compile_time_eval():
             self._follow(rows.block)
@@ -187,7 +189,9 @@ class Numbering:
             return _Kind.TABLE
         if op.name.removesuffix("_to") in _COMPARISONS:
             return _Kind.TABLE if self._compares_to_first_rows(op, *given) else None
-        groups = [(0,)] if op.name == "convert_element_type" else linear_operands(op, self._rows.rule_of(op))
+        groups = (
+            [(0,)] if op.name in ("convert_element_type", "gather") else linear_operands(op, self._rows.rule_of(op))
+        )
         return _Kind.AFFINE if all(map(_is_wide, op.outputs)) and any(map(affine.issubset, groups)) else None
 
     def _is_start(self, single: np.ndarray, drawn: np.ndarray) -> np.ndarray:
@@ -221,7 +225,10 @@ class Numbering:
         for i, value in enumerate(op.inputs):
             if not self._is_routing(value):
                 continue
-            if op in self._rows.kernels:  # What a kernel is told about the groups is a part of it.
+            if op in self._rows.kernels and np.issubdtype(_numpy_type(value), np.integer):
+                # The integers that tell a kernel of the groups are a part of it.
+                if value in self._rows.of and not self._is_own_index(value):
+                    self.misled.append(op)
                 op.inputs[i] = Value((), np.dtype(bool), True)
                 self.grouped.add(op)
             elif made := self._in_place_of(op, i):
@@ -229,6 +236,10 @@ class Numbering:
                 yield made
             else:
                 self.strays.append(op)
+
+    def _is_own_index(self, value: Value) -> bool:
+        known = self._known.get(value)
+        return bool(known and known.kind is _Kind.TABLE and known.single.ravel().tolist() == [*range(self._count)])
 
     def _in_place_of(self, reader: Op, position: int) -> Op | None:
         value = reader.inputs[position]
@@ -247,9 +258,12 @@ class Numbering:
         return Op(BY_EXPERT, [], [value.like()], {"table": known.single, "dimension": along.dim}, reader.site)
 
     def _looks_up_own_expert(self, op: Op, indices: np.ndarray) -> bool:
-        if op.name not in ("gather", "scatter-add") or indices.tolist() != [[i] for i in range(self._count)]:
+        """Under `vmap`, `w[e]` also gives a start of zero in each further dimension."""
+        if op.name not in ("gather", "scatter-add") or indices.ndim != 2 or indices[:, 1:].any():
             return False
-        rule, (dim,) = self._rows.rule_of(op), op.params["dimension_numbers"][2]
+        if indices[:, :1].tolist() != [[i] for i in range(self._count)]:
+            return False
+        rule, dim = self._rows.rule_of(op), op.params["dimension_numbers"][2][0]
         return op.inputs[0].shape[dim] == self._count and rule.operands[0][dim][0] in rule.positional
 
 
