@@ -18,6 +18,7 @@ from meshpar.errors import ShardingError
 from meshpar.graph.copying import copy_block
 from meshpar.graph.ir import ANNOTATION, Block
 from meshpar.hardware.hardware import Hardware
+from meshpar.independence.source import sharing_second_traces
 from meshpar.layout.grid import Grid
 from meshpar.layout.spec import ANY, Spec
 from meshpar.mesh import ProcessMesh
@@ -86,6 +87,7 @@ def collector_paused() -> Iterator[None]:
 
 @collector_paused()
 @compat.default_promotion()
+@sharing_second_traces()
 def plan(traced: Traced, config: Config) -> Planned:
     """A user's rule is tried only in the way that a plan would use it. If it fails there, planning starts again."""
     disproved: dict[Hashable, str] = {}

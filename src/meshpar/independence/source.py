@@ -5,6 +5,7 @@ must be traced at each device's shapes.
 """
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,21 @@ from meshpar.trace.objects import is_changed_in_another_trace
 
 _trace_key = jax.make_user_context(None)
 """JAX's caches of traces are keyed by this. Under a new value, Python runs even inside a `jit` or a checkpoint."""
+_key_of_plan = contextvars.ContextVar[object]("key_of_plan", default=None)
+
+
+@contextlib.contextmanager
+def sharing_second_traces() -> Iterator[None]:
+    """The user's program stands still while a plan is made, so its layers may share what JAX traces again."""
+    token = _key_of_plan.set(object())
+    try:
+        yield
+    finally:
+        _key_of_plan.reset(token)
+
+
+def _past_the_caches() -> contextlib.AbstractContextManager[Any]:
+    return _trace_key(_key_of_plan.get() or object())
 
 
 class Derivative(NamedTuple):
@@ -52,7 +68,7 @@ class Source:
         return self._traces[shapes]
 
     def _traced_again(self, types: Sequence[Any]) -> Any:
-        with self.context(), _trace_key(object()):
+        with self.context(), _past_the_caches():
             return jax.make_jaxpr(self._fn)(*types)
 
     @property
@@ -83,7 +99,7 @@ class Source:
         """Refuses the function if Python, which runs again for a gradient or for other shapes, now gives other ops."""
         if not (is_resized or derivative.reverse):
             return
-        with _trace_key(object()):
+        with _past_the_caches():
             now = self._derived(self._traced_again(self.jaxpr.in_avals) if is_resized else self.jaxpr, derivative)
         if not _computes_the_same(now, self.record(derivative)):
             raise ShardingError(
