@@ -155,3 +155,17 @@ def test_a_pipeline_makes_no_call_twice(name):
 def test_what_a_pipeline_cannot_call_rightly_is_refused(layer, message):
     with pytest.raises(mp.ShardingError, match=message):
         step_of(lambda w, batch: layer(batch, w[0]) @ w[1], mp.Pipeline(2), pp=2, dp=1).plan(W, X)
+
+
+def test_a_pipeline_says_that_padding_is_what_a_map_with_a_callback_cannot_take():
+    def fn(w, x):
+        def one(row):
+            jax.debug.callback(lambda _: None, row @ w)
+            return row @ w
+
+        return lax.map(one, jnp.tanh(x @ w) @ w).sum()
+
+    step = mp.jit(fn, mp.ProcessMesh.grid(pp=2, dp=2), specs={"x": ["dp", None]}, pipeline=mp.Pipeline(2))
+    assert step.plan(shaped(8, 8), shaped(16, 8)).stages
+    with pytest.raises(mp.ShardingError, match=r"scan at \S+ cannot go through the rows that pad the batch"):
+        step.plan(shaped(8, 8), shaped(14, 8))

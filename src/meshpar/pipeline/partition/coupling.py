@@ -2,7 +2,7 @@
 
 from meshpar.errors import ShardingError
 from meshpar.graph.callbacks import holds_callback, is_callback, is_pure_callback
-from meshpar.graph.ir import COND, SCAN, WHILE, Op
+from meshpar.graph.ir import COND, RESIZE, SCAN, WHILE, Op
 
 _REGROUPING = ("sort", "top_k", "gather", "scatter", "dynamic_", "ragged_", "cum")
 
@@ -49,6 +49,9 @@ def _told(cause: Op, is_total: bool, wrapped: str, slices: int) -> tuple[str, st
     if cause.regions:
         does = f"goes through the batch's rows in iterations that meshpar cannot part into {slices} microbatches"
         return does, f". Wrap {wrap('no iteration depends on another')}"
+    if cause.name == RESIZE and cause.title == SCAN:
+        fix = f". Give the batch a number of rows that {slices} microbatches on each device divide."
+        return "cannot go through the rows that pad the batch", fix
     if is_total and cause.name in ("reduce_max", "reduce_min"):
         fix = f". Take it for each example, or wrap {wrap('the extreme cancels within each example')}"
         return "takes the extreme of the whole batch", fix
