@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from meshpar.cost.fusion import Stored, local_bytes, needs_buffers
 from meshpar.graph.ir import CHECKPOINT, SCAN
+from meshpar.graph.scan import Scan
 from meshpar.layout.grid import Sizes
 from meshpar.layout.layout import local_shape, splits
 from meshpar.layout.traffic import ALL_GATHER, REDUCE_SCATTER
@@ -46,7 +47,7 @@ def scattered_late(run: Run) -> frozenset[Buffer]:
     if run.op.name != SCAN:
         return frozenset()
     (body,) = run.regions
-    return frozenset(_scattered_into(body, set(body.results[run.op.params["carry"] :])))
+    return frozenset(_scattered_into(body, set(Scan(run.op).split_outputs(body.results).ys)))
 
 
 def _hold_until(stored: Stored, i: int, buffers: list[Buffer]) -> None:
@@ -81,8 +82,9 @@ def _scattered_into(program: Program, results: set[Buffer]) -> Iterator[Buffer]:
 
 def _transposed_stacks(scan: Run, sizes: Sizes) -> list[Buffer]:
     """Where a gather needs each row of a stack transposed, XLA transposes the whole stack before the loop."""
-    (body,), first = scan.regions, scan.op.params["consts"] + scan.op.params["carry"]
-    return list(_gathered_inside(body, dict(zip(body.params[first:], scan.operands[first:])), sizes))
+    (body,), view = scan.regions, Scan(scan.op)
+    stacks = dict(zip(view.split_inputs(body.params).xs, view.split_inputs(scan.operands).xs))
+    return list(_gathered_inside(body, stacks, sizes))
 
 
 def _gathered_inside(program: Program, stacks: dict[Buffer, Buffer], sizes: Sizes) -> Iterator[Buffer]:

@@ -1,10 +1,9 @@
 """Dead code elimination."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, WHILE, Block, Op, Value
-from meshpar.graph.ports import COUNTS, OUTSIDE, End, ports
+from meshpar.graph.ports import OUTSIDE, End, ports, recounted
 
 _Known = dict[tuple[Op, tuple[bool, ...]], tuple[set[End], set[End]]]
 
@@ -65,12 +64,8 @@ def _prune_ports(op: Op, wanted: tuple[bool, ...], known: _Known) -> None:
     def keep(values: list[Value], region: int, ends: set[End]) -> list[Value]:
         return [value for i, value in enumerate(values) if (region, i) in ends]
 
-    start, counts = 0, COUNTS.get(op.name, ())
-    params: dict[str, Any] = dict(op.params)
-    for name in counts:
-        params[name] = sum((OUTSIDE, start + i) in reads for i in range(op.params[name]))
-        start += op.params[name]
-    op.params, op.inputs, op.outputs = params, keep(op.inputs, OUTSIDE, reads), keep(op.outputs, OUTSIDE, writes)
+    op.params = recounted(op, [1 if (OUTSIDE, i) in reads else 0 for i in range(len(op.inputs))])
+    op.inputs, op.outputs = keep(op.inputs, OUTSIDE, reads), keep(op.outputs, OUTSIDE, writes)
     for r, region in enumerate(op.regions):
         region.params, region.results = keep(region.params, r, writes), keep(region.results, r, reads)
         prune(region, known)

@@ -12,6 +12,7 @@ from jax.extend import source_info_util
 from meshpar import compat
 from meshpar.annotate.trees import on_raw_keys
 from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, MASK, RESIZE, SCAN, SHARD_MAP, SHIFT, Block, Op, Value
+from meshpar.graph.scan import Scan
 from meshpar.graph.settings import x64_if
 from meshpar.graph.site import Site
 from meshpar.layout.extent import Extent
@@ -45,15 +46,16 @@ def run_control(op: Op, operands: Sequence[Any], regions: Sequence[Region]) -> l
             return compat.platform_switch(params["platforms"], regions, operands[1:])
         return lax.switch(operands[0], regions, operands[1:])
     if op.name == SCAN:
-        consts, carry = params["consts"], params["carry"]
+        scan = Scan(op)
+        consts, init, xs = scan.split_inputs(operands)
 
         def body(state: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
-            results = regions[0](operands[:consts] + state + row)
-            return results[:carry], results[carry:]
+            carry, ys = scan.split_outputs(regions[0](consts + state + row))
+            return carry, ys
 
         options = {name: params[name] for name in ("length", "reverse", "unroll")}
-        state, rows = lax.scan(body, operands[consts : consts + carry], operands[consts + carry :], **options)
-        return state + rows
+        final, ys = lax.scan(body, init, xs, **options)
+        return final + ys
     test, start = params["test_consts"], params["test_consts"] + params["body_consts"]
     return lax.while_loop(
         lambda state: regions[0](operands[:test] + state)[0],
@@ -114,4 +116,4 @@ def mask(x: Any, fill: Any, padding: Sequence[tuple[int, Extent]], positions: Ca
 
 
 def _resized(x: Any, dim: int, size: int) -> Any:
-    return lax.pad(x, np.zeros((), x.dtype), [(0, (size - x.shape[dim]) * (d == dim), 0) for d in range(x.ndim)])
+    return lax.pad(x, np.zeros((), x.dtype), [(0, size - x.shape[d] if d == dim else 0, 0) for d in range(x.ndim)])

@@ -12,14 +12,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from meshpar.graph.ir import CHECKPOINT, COND, PIPELINE, SCAN, WHILE, Op, Value
+from meshpar.graph.scan import SCAN_COUNTS, Scan
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import Layout
 
 OUTSIDE = -1
-COUNTS = {SCAN: ("consts", "carry"), WHILE: ("test_consts", "body_consts")}
+_COUNTS = {SCAN: SCAN_COUNTS, WHILE: ("test_consts", "body_consts")}
 """The parameters that count a loop's leading operands, in order."""
 
 
@@ -79,6 +80,15 @@ def total_work(op: Op, of_regions: Sequence[float]) -> float:
     return max(of_regions) if op.name == COND else iterations(op) * sum(of_regions)
 
 
+def recounted(op: Op, copies: Sequence[int]) -> dict[str, Any]:
+    """The `params` of control flow in which each operand gives way to this many."""
+    params, start = dict(op.params), 0
+    for name in _COUNTS.get(op.name, ()):
+        params[name] = sum(copies[start : start + op.params[name]])
+        start += op.params[name]
+    return params
+
+
 def _port(reads: Iterable[tuple[int, int]], writes: Iterable[tuple[int, int]], stacked: bool = False) -> Port:
     return Port(tuple(End(*end) for end in reads), tuple(End(*end) for end in writes), stacked)
 
@@ -87,12 +97,12 @@ def ports(op: Op) -> list[Port]:
     """A port that writes nothing decides control flow, so every device needs all of it."""
     inputs, outputs = range(len(op.inputs)), range(len(op.outputs))
     if op.name == SCAN:
-        consts, carry = op.params["consts"], op.params["carry"]
+        (consts, init, xs), (final, ys) = Scan(op).split_inputs(inputs), Scan(op).split_outputs(outputs)
         return [
-            *(_port([(OUTSIDE, i)], [(0, i)]) for i in range(consts)),
-            *(_port([(OUTSIDE, consts + i), (0, i)], [(0, consts + i), (OUTSIDE, i)]) for i in range(carry)),
-            *(_port([(OUTSIDE, i)], [(0, i)], True) for i in inputs[consts + carry :]),
-            *(_port([(0, i)], [(OUTSIDE, i)], True) for i in outputs[carry:]),
+            *(_port([(OUTSIDE, i)], [(0, i)]) for i in consts),
+            *(_port([(OUTSIDE, i), (0, o)], [(0, i), (OUTSIDE, o)]) for i, o in zip(init, final)),
+            *(_port([(OUTSIDE, i)], [(0, i)], True) for i in xs),
+            *(_port([(0, o)], [(OUTSIDE, o)], True) for o in ys),
         ]
     if op.name == WHILE:
         test, body = op.params["test_consts"], op.params["body_consts"]

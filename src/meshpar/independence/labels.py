@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from meshpar.graph.ir import SCAN, WHILE, Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, ports
+from meshpar.graph.scan import Scan
 from meshpar.layout.layout import Partial, Split, SplitFactor
 from meshpar.passes.sharding.maps import has_independent_iterations
 from meshpar.rules import Rule, Rules, make_rule
@@ -179,10 +180,9 @@ def is_masked(op: Op) -> bool:
 def _rule_of_iterations(scan: Op, stacks: Sequence[Value]) -> Rule:
     """A scan's stacks share their first dimension. The factor may lie there if no iteration depends on another."""
     labels: list[list[Any]] = [["iteration", *((i, dim) for dim in every_dim(x)[1:])] for i, x in enumerate(stacks)]
-    reads_rows = len(scan.inputs) > scan.params["consts"] + scan.params["carry"]
-    if not (scan.name == SCAN and reads_rows and has_independent_iterations(scan)):
+    if not (scan.name == SCAN and Scan(scan).xs and has_independent_iterations(scan)):
         return make_rule((stacks, []), labels, [], replicated=["iteration"])
-    return make_rule((stacks, []), labels, [], summed=["iteration"] if scan.params["carry"] else [])
+    return make_rule((stacks, []), labels, [], summed=["iteration"] if Scan(scan).init else [])
 
 
 def padded_at_end(op: Op) -> tuple[Value, Value] | None:

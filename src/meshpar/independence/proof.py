@@ -3,7 +3,8 @@
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from meshpar.graph.ir import Block, Op, Value
+from meshpar.graph.ir import SCAN, Block, Op, Value
+from meshpar.graph.scan import Scan
 from meshpar.independence.labels import MISPLACED, FactorLabels
 from meshpar.independence.linearity import LINEAR, NONE, OTHER, ZERO, Dependence, Flow
 from meshpar.rules import Rules
@@ -54,8 +55,7 @@ def _partial_sums(labels: FactorLabels, op: Op, given: Sequence[Dependence]) -> 
         return [OTHER if {LINEAR, OTHER} & {*given} else NONE] * len(op.outputs) if is_kernel else None
     addends: Sequence[int] = ()
     if op in labels.sums:
-        first = op.params.get("consts", 0)
-        addends = range(first, first + op.params["carry"]) if op.regions else labels.rule_of(op).addends
+        addends = Scan(op).split_inputs(range(len(op.inputs))).carry if op.regions else labels.rule_of(op).addends
     if any(own not in ((LINEAR, ZERO) if i in addends else (NONE, ZERO)) for i, own in enumerate(given)):
         return [OTHER] * len(op.outputs)
     adds_up = op in labels.sums or (is_kernel and op not in labels.vouched)
@@ -64,7 +64,7 @@ def _partial_sums(labels: FactorLabels, op: Op, given: Sequence[Dependence]) -> 
 
 def _maps_rows(labels: FactorLabels, op: Op) -> bool:
     """Whether it is a scan that takes the factor's rows in turn."""
-    stacks = op.inputs[op.params["consts"] + op.params["carry"] :] if "carry" in op.params else ()
+    stacks = Scan(op).xs if op.name == SCAN else []
     return any(x in labels.of and labels.of[x].dim == 0 for x in stacks)
 
 

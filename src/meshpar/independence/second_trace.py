@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax.extend.core import Literal, jaxprs_in_params
 
 from meshpar import fingerprint
-from meshpar.graph.ir import ANNOTATION, Block, Op, Value
+from meshpar.graph.ir import ANNOTATION, SCAN, Block, Op, Value
+from meshpar.graph.scan import Scan
 from meshpar.independence.labels import FactorLabels, padded_at_end
 from meshpar.independence.reading import is_opaque
 
@@ -86,7 +87,7 @@ def _settings(op: Op) -> Any:
     if is_opaque(op):
         return len(op.inputs), sorted(set(map(repr, _floats(op.params))))
     free = set(_HOLDING_SHAPES)
-    if op.regions and len(op.inputs) == op.params.get("consts", 0) + op.params.get("carry", 0):
+    if op.name == SCAN and not Scan(op).xs:
         free.remove("length")  # No stack gives this loop its length.
     own = sorted((name, value) for name, value in op.params.items() if name not in free)
     return len(_reads(op)), fingerprint.of_parameter(own)

@@ -20,6 +20,7 @@ from meshpar import compat
 from meshpar.errors import ShardingError
 from meshpar.graph.evaluate import evaluate
 from meshpar.graph.ir import SCAN, Op, Value
+from meshpar.graph.scan import Scan
 from meshpar.independence.labels import Along, FactorLabels, is_masked
 from meshpar.independence.proof import Obstacle, obstacle_to_padding, obstacle_to_parts
 from meshpar.independence.reading import kernels_in, read
@@ -110,7 +111,7 @@ class ExpertBody:
         if self.has_kernels:
             source.record(derivative)
         for op in self._first.block.walk():  # A loop over the rows or the experts then takes its length from them.
-            if op.name == SCAN and len(op.inputs) > op.params["consts"] + op.params["carry"] and not self.has_kernels:
+            if op.name == SCAN and Scan(op).xs and not self.has_kernels:
                 op.params = op.params | {"length": None}
 
     def __repr__(self) -> str:

@@ -27,6 +27,7 @@ from meshpar.graph.dce import prune
 from meshpar.graph.evaluate import constant
 from meshpar.graph.ir import CHECKPOINT, SCAN, Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, ports
+from meshpar.graph.scan import Scan
 from meshpar.independence.labels import Along, FactorLabels
 from meshpar.independence.linearity import linear_operands
 from meshpar.independence.resize import Resizing
@@ -160,17 +161,17 @@ class Numbering:
 
     def _evaluate_loop(self, op: Op, given: list[_Known]) -> None:
         """A binary search is a short scan."""
-        if op.name != SCAN or op.params["length"] > _MOST_ITERATIONS or op.params["carry"] != len(op.outputs):
+        if op.name != SCAN or op in self._rows.obstacles:
             return
-        (body,), consts = op.regions, op.params["consts"]
-        if len(given) > consts + len(op.outputs) or op in self._rows.obstacles:
+        scan = Scan(op)
+        if scan.length > _MOST_ITERATIONS or scan.xs or scan.ys:
             return
-        carry = given[consts:]
-        for _ in range(op.params["length"]):
-            self._known.update(zip(body.params, given[:consts] + carry))
-            for inner in body.ops:
+        consts, carry = scan.split_inputs(given)[:2]
+        for _ in range(scan.length):
+            self._known.update(zip(scan.body.params, consts + carry))
+            for inner in scan.body.ops:
                 self._evaluate(inner)
-            carry = [known for value in body.results if (known := self._read(value))]
+            carry = [known for value in scan.body.results if (known := self._read(value))]
             if len(carry) < len(op.outputs):
                 return
         self._known.update(zip(op.outputs, carry))

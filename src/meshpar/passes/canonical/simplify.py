@@ -13,6 +13,7 @@ from meshpar.graph.dce import prune
 from meshpar.graph.decompose import decomposed
 from meshpar.graph.effort import Effort, effort
 from meshpar.graph.ir import ANNOTATION, CHECKPOINT, SCAN, Block, Op, Value
+from meshpar.graph.scan import Scan
 from meshpar.passes.canonical.indexing import batch_row_indices, note_origins
 from meshpar.passes.canonical.repeats import as_repeat
 from meshpar.passes.canonical.shifts import as_slices, fuse_shifts
@@ -45,15 +46,17 @@ def _without_constant_carries(op: Op, same: Renaming) -> list[Op]:
     """A scan's backward pass carries the cotangent of each total, unchanged. That is a constant of the scan."""
     if op.name != SCAN:
         return [op]
-    (body,), consts = op.regions, op.params["consts"]
-    finals = renamed(body.results[: op.params["carry"]], _sources(body))
-    for i in reversed([i for i, final in enumerate(finals) if final is body.params[consts + i]]):
-        at = op.params["consts"] + i
-        same[op.outputs.pop(i)] = op.inputs[at]
-        op.inputs.insert(0, op.inputs.pop(at))
-        body.params.insert(0, body.params.pop(at))
-        del body.results[i]
-        op.params = op.params | {"consts": op.params["consts"] + 1, "carry": op.params["carry"] - 1}
+    scan = Scan(op)
+    (consts, init, xs), (final, ys) = scan.split_inputs(op.inputs), scan.split_outputs(op.outputs)
+    params, results, sources = scan.body_params, scan.body_results, _sources(scan.body)
+    for i in reversed(range(len(init))):
+        if sources.get(results.carry[i], results.carry[i]) is params.carry[i]:
+            same[final.pop(i)] = init[i]
+            consts.insert(0, init.pop(i))
+            params.consts.insert(0, params.carry.pop(i))
+            del results.carry[i]
+    op.params, op.inputs, op.outputs = scan.params_for(consts, init), consts + init + xs, final + ys
+    scan.body.params, scan.body.results = params.consts + params.carry + params.xs, results.carry + results.ys
     return [op]
 
 
@@ -73,8 +76,8 @@ def _sources(block: Block) -> Renaming:
 
 def _without_empty(op: Op, same: Renaming) -> list[Op]:
     """Empty results become constants, and empty sums zeros. `jnp.pad` joins empty edges to what it leaves alone."""
-    if op.name == SCAN and not op.params["length"] and len(op.outputs) == op.params["carry"]:
-        same.update(zip(op.outputs, op.inputs[op.params["consts"] :]))
+    if op.name == SCAN and not Scan(op).length and not Scan(op).ys:
+        same.update(zip(op.outputs, Scan(op).init))
         return []
     if op.primitive is None or op.effectful or op.name == ANNOTATION:
         return [op]

@@ -25,6 +25,7 @@ from meshpar.graph.importer import import_function
 from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, WHILE, Op, Value
 from meshpar.graph.mapped import batchable
 from meshpar.graph.reachable import reachable
+from meshpar.graph.scan import Scan
 from meshpar.passes.canonical.simplify import simplify
 from meshpar.rules import Rules
 from meshpar.rules.elementwise import holds_partial_sums
@@ -55,7 +56,7 @@ def _is_plain(scan: Op, rules: Rules) -> bool:
 
 
 def has_independent_iterations(scan: Op) -> bool:
-    (body,), consts, carry = scan.regions, scan.params["consts"], scan.params["carry"]
+    body = Scan(scan).body
     uses = Counter([*body.results, *(value for op in body.ops for value in op.inputs)])
 
     def added_to(total: Value) -> list[Value]:
@@ -67,8 +68,7 @@ def has_independent_iterations(scan: Op) -> bool:
         """Whether `after` is `before` plus some terms, and nothing else reads the sums on the way."""
         return uses[after] == 1 and holds_partial_sums(after.dtype) and before in reachable([after], added_to)
 
-    totals = map(is_total, body.params[consts : consts + carry], body.results)
-    return all(totals) and not scan.site.manual
+    return all(is_total(*pair) for pair in Scan(scan).next_carry.items()) and not scan.site.manual
 
 
 def can_be_batched(op: Op, rules: Rules) -> bool:
@@ -96,7 +96,7 @@ def must_not_speculate(op: Op, rules: Rules) -> bool:
 
 
 def _stacks(scan: Op) -> list[Value]:
-    return [value for value in scan.inputs[scan.params["consts"] + scan.params["carry"] :] if value.constant is None]
+    return [value for value in Scan(scan).xs if value.constant is None]
 
 
 def _ways(scan: Op, marks: Marks) -> int:
@@ -109,10 +109,11 @@ def _ways(scan: Op, marks: Marks) -> int:
 
 def _is_worth_sharing_out(scan: Op, marks: Marks, rules: Rules) -> bool:
     """A loop that is there to save memory is better served by an axis that moves and shares each iteration."""
-    ways, consts = _ways(scan, marks), scan.params["consts"]
-    if ways == 1 or 2 * scan.params["length"] <= ways:
+    ways, view = _ways(scan, marks), Scan(scan)
+    if ways == 1 or 2 * view.length <= ways:
         return False
-    held = [value.nbytes / (1 if i < consts else ways) for i, value in enumerate(scan.inputs + scan.outputs)]
+    shared = view.init + view.xs + scan.outputs
+    held = [value.nbytes for value in view.consts] + [value.nbytes / ways for value in shared]
     largest = max((value.nbytes for op in scan.regions[0].walk() for value in op.outputs), default=0)
     return largest <= max(held) or not _iterations_can_be_shared(scan, ways, marks.classes, rules)
 
@@ -120,7 +121,7 @@ def _is_worth_sharing_out(scan: Op, marks: Marks, rules: Rules) -> bool:
 def _iterations_can_be_shared(scan: Op, ways: int, classes: Classes, rules: Rules) -> bool:
     """Each iteration has rows enough, and a matmul sums over them only to add to a total."""
     rows = {classes.of(value, 1) for value in _stacks(scan) if len(value.shape) > 2 and value.shape[1] % ways == 0}
-    totals = {math.prod(value.shape) for value in scan.outputs[: scan.params["carry"]]}
+    totals = {math.prod(value.shape) for value in Scan(scan).final}
 
     def has_rows(values: list[Value]) -> bool:
         dims = ((value, dim) for value in values for dim in range(len(value.shape)))
@@ -150,15 +151,16 @@ def rewritten(scan: Op, decomposition: Callable[..., list[Any]], names: Renaming
 
 
 def by_device(scan: Op, *operands: Any, ways: int) -> list[Any]:
-    consts, carry, length = scan.params["consts"], scan.params["carry"], scan.params["length"]
-    totals, stacks = operands[consts : consts + carry], operands[consts + carry :]
+    view, length = Scan(scan), Scan(scan).length
+    consts, totals, stacks = view.split_inputs(operands)
     iterations, body = -(-length // ways), batchable(scan.regions[0])
 
     def iteration(own: list[Any], given: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
         is_row, rows = given
-        results = body(*operands[:consts], *own, *rows)
-        sums = [jnp.where(is_row, new, old) for new, old in zip(results, own)] if length % ways else results[:carry]
-        return sums, results[carry:]
+        sums, ys = view.split_outputs(body(*consts, *own, *rows))
+        if length % ways:
+            sums = [jnp.where(is_row, new, old) for new, old in zip(sums, own)]
+        return sums, ys
 
     def dealt(stack: Any) -> Any:
         """Spare iterations repeat the last row, since a loop inside might never end on another."""
@@ -170,7 +172,7 @@ def by_device(scan: Op, *operands: Any, ways: int) -> list[Any]:
     zeros = [jnp.zeros((ways, *total.shape), total.dtype) for total in totals]
     is_row = (lax.iota("int32", iterations * ways) < length).reshape(ways, iterations).T
     own, results = lax.scan(jax.vmap(iteration), zeros, (is_row, list(map(dealt, stacks))), **options)
-    totals = tuple(total + part.sum(0, total.dtype) for total, part in zip(totals, own))
+    totals = [total + part.sum(0, total.dtype) for total, part in zip(totals, own)]
     return [
         *totals,
         *(result.swapaxes(0, 1).reshape(iterations * ways, *result.shape[2:])[:length] for result in results),

@@ -12,7 +12,7 @@ from jax import lax
 from meshpar.graph.copying import Renaming, renamed
 from meshpar.graph.decompose import decomposed
 from meshpar.graph.ir import Op, Value
-from meshpar.graph.ports import COUNTS
+from meshpar.graph.ports import recounted
 from meshpar.graph.site import Site
 from meshpar.passes.canonical.shifts import Piece, cut, pieces_of
 from meshpar.passes.sharding.families import ValueFamily
@@ -50,11 +50,7 @@ class InParts:
     def close_ports(self) -> None:
         """Once the ops are replaced, hands the parts in and out."""
         for op in self.family.crossing:
-            start, counts = 0, {}
-            for name in COUNTS.get(op.name, ()):
-                counts[name] = len(self._in_parts(op.inputs[start : start + op.params[name]], op.site))
-                start += op.params[name]
-            op.params = op.params | counts
+            op.params = recounted(op, [len(self._in_parts([x], op.site)) for x in op.inputs])
             op.inputs, op.outputs = self._in_parts(op.inputs, op.site), self._in_parts(op.outputs, op.site)
             for region in op.regions:
                 region.params = self._in_parts(region.params, op.site)

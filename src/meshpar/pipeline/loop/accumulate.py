@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from meshpar.graph.evaluate import Region
 from meshpar.graph.ir import SCAN
+from meshpar.graph.scan import Scan
 from meshpar.layout.layout import Partial
 from meshpar.program import Buffer, Program, Run
 
@@ -44,7 +45,7 @@ def unread_stacks(section: Program) -> Iterator[Buffer]:
     uses.update(section.results)
     for run in section.instructions:
         if isinstance(run, Run) and run.op.name == SCAN and run.op.params["length"]:
-            yield from (stack for stack in run.results[run.op.params["carry"] :] if uses[stack] == 1)
+            yield from (stack for stack in Scan(run.op).split_outputs(run.results).ys if uses[stack] == 1)
 
 
 def scan_into(scan: Run, operands: Sequence[Any], body: Region, totals: Mapping[Buffer, Total]) -> list[Any]:
@@ -52,21 +53,22 @@ def scan_into(scan: Run, operands: Sequence[Any], body: Region, totals: Mapping[
 
     Totals and stacked operands may have more rows than the scan has iterations.
     """
-    params = scan.op.params
-    consts, carry = params["consts"], params["carry"]
-    into = {i: totals[stack] for i, stack in enumerate(scan.results) if stack in totals}
+    view, params = Scan(scan.op), scan.op.params
+    consts, init, xs = view.split_inputs(operands)
+    stacks = view.split_outputs(scan.results).ys
+    into = {i: totals[stack] for i, stack in enumerate(stacks) if stack in totals}
 
     def iteration(state: tuple[list[Any], dict[int, Array]], at: Array) -> tuple[Any, dict[int, Any]]:
-        carried, sums = state
-        inputs = (lax.dynamic_index_in_dim(stack, at, keepdims=False) for stack in operands[consts + carry :])
-        results = body([*operands[:consts], *carried, *inputs])
-        rows = dict(enumerate(results[carry:], carry))
+        carry, sums = state
+        inputs = (lax.dynamic_index_in_dim(stack, at, keepdims=False) for stack in xs)
+        carry, ys = view.split_outputs(body([*consts, *carry, *inputs]))
+        rows = dict(enumerate(ys))
         for i, total in into.items():
             own = total._replace(so_far=lax.dynamic_index_in_dim(sums[i], at, keepdims=False))
             sums[i] = lax.dynamic_update_index_in_dim(sums[i], own.plus(rows.pop(i)), at, 0)
-        return (results[:carry], sums), rows
+        return (carry, sums), rows
 
-    start = list(operands[consts : consts + carry]), {i: total.so_far for i, total in into.items()}
-    rows = jnp.arange(params["length"], dtype=jnp.uint32)
-    (carried, sums), stacks = lax.scan(iteration, start, rows, reverse=params["reverse"], unroll=params["unroll"])
-    return carried + [(sums | stacks)[i] for i in range(carry, len(scan.results))]
+    start = init, {i: total.so_far for i, total in into.items()}
+    rows = jnp.arange(view.length, dtype=jnp.uint32)
+    (final, sums), made = lax.scan(iteration, start, rows, reverse=params["reverse"], unroll=params["unroll"])
+    return final + [(sums | made)[i] for i in range(len(stacks))]

@@ -6,6 +6,7 @@ from meshpar.cost.fusion import local_bytes
 from meshpar.cost.model import CostModel
 from meshpar.graph.ir import SCAN
 from meshpar.graph.ports import End, Port
+from meshpar.graph.scan import Scan
 from meshpar.layout.layout import Partial
 from meshpar.layout.traffic import ALL_GATHER, ALL_TO_ALL, PERMUTE, Transfer, sent_per_byte
 from meshpar.pipeline.loop.bins import Bin, pack
@@ -116,8 +117,11 @@ class LoopFootprint:
 def _scanned_params(section: Program) -> set[Buffer]:
     others = set(section.results)
     for instr in section.instructions:
-        scan = instr.op.params if isinstance(instr, Run) and instr.op.name == SCAN else {}
-        others.update(instr.operands[: scan["consts"] + scan["carry"] if scan.get("length") else None])
+        if isinstance(instr, Run) and instr.op.name == SCAN and Scan(instr.op).length:
+            consts, init, _ = Scan(instr.op).split_inputs(instr.operands)
+            others.update(consts, init)
+        else:
+            others.update(instr.operands)
     return set(section.params) - others
 
 

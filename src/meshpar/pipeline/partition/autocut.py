@@ -8,6 +8,7 @@ import numpy as np
 from meshpar.cost.work import global_flops
 from meshpar.errors import refusal
 from meshpar.graph.ir import SCAN, Op, Value
+from meshpar.graph.scan import Scan
 from meshpar.pipeline.partition.cut_costs import CutCosts, Load
 from meshpar.pipeline.partition.stacks import Cut
 from meshpar.rules import Rules
@@ -116,7 +117,8 @@ def _places(shares: Mapping[Op, Share], stacks: Container[Op], rules: Rules) -> 
         if global_flops(op, rules):
             places.append(min(gap, key=lambda place: place.width))
             layers = op.params["length"] if op in stacks else 1
-            width = max(gap[-1].width, sum(value.nbytes for value in op.outputs[: op.params.get("carry", 0)]))
+            carry = Scan(op).final if op.name == SCAN else []
+            width = max(gap[-1].width, sum(value.nbytes for value in carry))
             before = (done + np.multiply(share, layer / layers) for layer in range(1, layers))
             places += [CutPoint(i, layer, work, weights, width) for layer, (work, weights) in enumerate(before, 1)]
             gap = []

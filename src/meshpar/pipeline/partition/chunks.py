@@ -13,8 +13,8 @@ from meshpar.graph.copying import Renaming, copy_op
 from meshpar.graph.decompose import decomposed_anew
 from meshpar.graph.ir import CHECKPOINT, Block, Op, Value
 from meshpar.graph.reachable import reachable
+from meshpar.graph.scan import Scan
 from meshpar.layout.layout import Partial, Placement, Split, SplitFactor
-from meshpar.pipeline.partition.stacks import rows_of
 from meshpar.rules import Rule, Rules
 
 _ROWS = Split(0, 1)
@@ -30,11 +30,10 @@ class Chunks:
         self._uniform: set[tuple[Value, int]] = set()
 
     def is_by_row(self, readers: Mapping[Value, Sequence[tuple[Node, int]]]) -> bool:
-        scan, (body,) = self._scan, self._scan.regions
-        consts, carry = scan.params["consts"], scan.params["carry"]
-        self._outer.update(zip(body.params[:consts], scan.inputs))
-        self._placed.update(dict.fromkeys(body.params[consts : consts + carry], Partial.SUM))
-        for row, stack in zip(body.params[consts + carry :], rows_of(scan)):
+        scan = Scan(self._scan)
+        self._outer.update(zip(scan.body_params.consts, scan.consts))
+        self._placed.update(dict.fromkeys(scan.body_params.carry, Partial.SUM))
+        for row, stack in zip(scan.body_params.xs, scan.xs):
             if row.shape[:1] == (self._rows,):
                 self._placed[row] = _ROWS
             elif not self._is_uniform(stack, 0):
@@ -48,9 +47,9 @@ class Chunks:
             return is_summed(stack) if at == Partial.SUM else at is None or (at, row.shape[0]) == (_ROWS, self._rows)
 
         return (
-            self._follow(body)
-            and all(self._placed.get(total) == Partial.SUM for total in body.results[:carry])
-            and all(map(is_kept, body.results[carry:], scan.outputs[carry:]))
+            self._follow(scan.body)
+            and all(self._placed.get(total) == Partial.SUM for total in scan.body_results.carry)
+            and all(map(is_kept, scan.body_results.ys, scan.ys))
         )
 
     def _follow(self, block: Block) -> bool:

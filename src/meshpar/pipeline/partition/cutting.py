@@ -13,6 +13,7 @@ from meshpar.errors import ShardingError, refusal
 from meshpar.graph.effort import is_trivial
 from meshpar.graph.ir import SCAN, Block, Op, Value
 from meshpar.graph.reachable import reachable
+from meshpar.graph.scan import Scan
 from meshpar.hardware.hardware import Hardware
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import Split
@@ -21,7 +22,7 @@ from meshpar.pipeline.partition.autocut import Cutting, Share
 from meshpar.pipeline.partition.cut_costs import CutCosts
 from meshpar.pipeline.partition.labels import Labels
 from meshpar.pipeline.partition.phases import Phases
-from meshpar.pipeline.partition.stacks import Cut, rows_of
+from meshpar.pipeline.partition.stacks import Cut
 from meshpar.pipeline.partition.stages import accumulates, assign, backward_sweep, free_ops
 from meshpar.rules import Rules
 
@@ -117,7 +118,7 @@ class Cutter:
             )
 
     def _stacked_weights(self, scan: Op) -> list[Leaf]:
-        return [leaf for leaf in self.arguments_under(rows_of(scan)) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
+        return [leaf for leaf in self.arguments_under(Scan(scan).xs) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
 
     def arguments_under(self, values: Sequence[Value]) -> list[Leaf]:
         """The arguments, other than the batch, that `values` are made of before the loop."""

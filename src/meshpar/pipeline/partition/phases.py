@@ -16,12 +16,16 @@ from meshpar.graph.copying import Renaming, copy_op, copy_value, rewrite
 from meshpar.graph.dce import prune
 from meshpar.graph.effort import is_trivial
 from meshpar.graph.ir import ANNOTATION, CHECKPOINT, SCAN, Block, Op, Value
-from meshpar.graph.ports import COUNTS, OUTSIDE, ports
+from meshpar.graph.ports import OUTSIDE, ports, recounted
+from meshpar.graph.scan import Scan
 from meshpar.layout.layout import Partial, Placement
 from meshpar.passes.canonical.simplify import simplify
 from meshpar.pipeline.partition.scans import separate, vectorised
 from meshpar.pipeline.partition.when import Timings, When, shifted
 from meshpar.rules import Rules
+
+_SCAN_PARTS = [(When.BEFORE, False), (When.BEFORE, True), (When.LOOP, True), (When.AFTER, False), (When.AFTER, True)]
+"""The parts of a scan, in order: when each runs, and whether it may need the carry."""
 
 
 def without_checkpoints(op: Op, names: Renaming) -> list[Op]:
@@ -162,7 +166,8 @@ class _Splitter:
 
     def _versions(self, value: Value) -> list[When]:
         timing = self._timings.of(value)
-        return [timing.when] + [When.LOOP] * (timing.when == When.BEFORE and timing.placement is not None)
+        is_sliced_too = timing.when == When.BEFORE and timing.placement is not None
+        return [When.BEFORE, When.LOOP] if is_sliced_too else [timing.when]
 
     def _with_versions(self, op: Op) -> Op:
         """`op` with a port for each version of each of its values."""
@@ -188,10 +193,7 @@ class _Splitter:
             return [fresh for i in range(len(values)) for fresh in writes[region, i]]
 
         regions = [Block(written(b.params, r), self._ops(b.ops), read(b.results, r)) for r, b in enumerate(op.regions)]
-        params, start = dict(op.params), 0
-        for name in COUNTS.get(op.name, ()):
-            params[name] = sum(len(reads[OUTSIDE, start + i]) for i in range(op.params[name]))
-            start += op.params[name]
+        params = recounted(op, [len(reads[OUTSIDE, i]) for i in range(len(op.inputs))])
         inputs, outputs = read(op.inputs, OUTSIDE), written(op.outputs, OUTSIDE)
         return replace(op, inputs=inputs, outputs=outputs, params=params, regions=regions)
 
@@ -210,9 +212,9 @@ class _Splitter:
     def _scan(self, op: Op) -> list[Op]:
         """Five parts: before and after the loop, what needs no carry is kept apart, so that it can be vectorised."""
         scan = self._with_versions(op)
-        body, first_row = scan.regions[0], scan.params["consts"] + scan.params["carry"]
-        carried: set[Value | Op] = set(body.params[scan.params["consts"] : first_row])
-        weights = {p: p.nbytes for p in body.params[first_row:] if jnp.issubdtype(p.dtype, jnp.floating)}
+        body, params = Scan(scan).body, Scan(scan).body_params
+        carried: set[Value | Op] = set(params.carry)
+        weights = {p: p.nbytes for p in params.xs if jnp.issubdtype(p.dtype, jnp.floating)}
         hoisted: set[Value] = set()
         for inner in body.ops:
             if inner.effectful or any(v in carried and self._when[v] == self._when[inner] for v in inner.inputs):
@@ -225,13 +227,14 @@ class _Splitter:
 
         def part(thing: Value | Op) -> int:
             when = self._when.get(thing, When.BEFORE)
-            return 2 if when == When.LOOP else (3 if when == When.AFTER else 0) + (thing in carried)
+            return _SCAN_PARTS.index((when, when == When.LOOP or thing in carried))
 
         def redone(value: Value) -> bool:
             return self._when[value] == When.BEFORE and value not in hoisted
 
         found = []
-        for k, piece in separate(scan, part, redone, microbatched=[2]):
-            when = When.LOOP if k == 2 else When.BEFORE if k < 2 else When.AFTER
-            found += [self._emit(new, when) for new in ([piece] if k == 2 else vectorised(piece, self._rules))]
+        for k, piece in separate(scan, part, redone, microbatched=[_SCAN_PARTS.index((When.LOOP, True))]):
+            when, _ = _SCAN_PARTS[k]
+            ops = [piece] if when == When.LOOP else vectorised(piece, self._rules)
+            found += [self._emit(new, when) for new in ops]
         return found

@@ -19,11 +19,11 @@ from meshpar.graph.copying import Renaming, rewrite
 from meshpar.graph.decompose import decomposed_anew
 from meshpar.graph.ir import SCAN, Block, Op, Value
 from meshpar.graph.mapped import batchable
+from meshpar.graph.scan import Scan
 from meshpar.layout.grid import Grid
 from meshpar.passes.canonical.simplify import simplify
 from meshpar.passes.sharding.maps import by_device, can_be_batched, has_independent_iterations, rewritten
 from meshpar.pipeline.partition.chunks import Chunks
-from meshpar.pipeline.partition.stacks import rows_of
 from meshpar.rules import Rules
 
 Rewriting = Callable[[Renaming], list[Op]]
@@ -89,7 +89,7 @@ class _Rows:
         return bool(value.shape) and value.constant is None and any(m.outer == 1 for m in self._marks.at(value, 0))
 
     def _stacks(self, scan: Op) -> list[Value]:
-        return list(filter(self.lead, rows_of(scan)))
+        return list(filter(self.lead, Scan(scan).xs))
 
     def _can_batch(self, op: Op) -> bool:
         """No rewrite here has spare rows, so a pure callback can be a mapped op, which calls once for each row."""
@@ -126,11 +126,11 @@ def _matmuls(block: Block, rules: Rules) -> int:
 
 
 def _all_at_once(scan: Op, *operands: Any) -> list[Any]:
-    consts, carry = scan.params["consts"], scan.params["carry"]
-    totals, body = operands[consts : consts + carry], batchable(scan.regions[0])
+    consts, totals, xs = Scan(scan).split_inputs(operands)
     zeros = [lax.full(total.shape, 0, total.dtype) for total in totals]
-    results = jax.vmap(partial(body, *operands[:consts], *zeros))(*operands[consts + carry :])
-    return [*(total + terms.sum(0, total.dtype) for total, terms in zip(totals, results)), *results[carry:]]
+    results = jax.vmap(partial(batchable(scan.regions[0]), *consts, *zeros))(*xs)
+    terms, ys = Scan(scan).split_outputs(results)
+    return [*(total + own.sum(0, total.dtype) for total, own in zip(totals, terms)), *ys]
 
 
 def _strides(op: Op) -> dict[int, tuple[int, int]]:

@@ -12,6 +12,7 @@ from meshpar.graph.importer import import_function
 from meshpar.graph.ir import SHARD_MAP, Block, Op, Value
 from meshpar.graph.manual import axis_names
 from meshpar.graph.mapped import batchable
+from meshpar.graph.scan import Scan
 from meshpar.passes.sharding.maps import must_not_speculate
 from meshpar.pipeline.partition.when import shifted
 from meshpar.rules import Rules
@@ -23,7 +24,7 @@ def separate(
     """One scan for each part of the body, in order; they give `scan`'s results.
 
     A carry belongs to the part of its parameter. What a part reads of an earlier one it gets stacked over
-    the iterations, unless that may be `redone`. The parts in `timed` run in the microbatch loop.
+    the iterations, unless that may be `redone`. The `microbatched` parts run in the microbatch loop.
     """
     separation = _Separation(scan, part, redone)
     # The last part comes first, since it says what the earlier ones must stack.
@@ -33,13 +34,12 @@ def separate(
 
 class _Separation:
     def __init__(self, scan: Op, part: Callable[[Value | Op], int], redone: Callable[[Value], bool]) -> None:
-        body, consts, carry = scan.regions[0], scan.params["consts"], scan.params["carry"]
+        view, body = Scan(scan), scan.regions[0]
         self._scan, self._body, self._part, self._redone = scan, body, part, redone
         self._operands = dict(zip(body.params, scan.inputs))
-        self._next = dict(zip(body.params[consts : consts + carry], body.results))
-        """Each carry has this value in the next iteration."""
-        self._finals = dict(zip(self._next, scan.outputs))
-        self._rows = list(zip(body.results[carry:], scan.outputs[carry:]))
+        self._next = view.next_carry
+        self._finals = dict(zip(self._next, view.final))
+        self._rows = list(zip(view.body_results.ys, view.ys))
         self._stacks: dict[Value, Value] = {}
         """The values that a later part reads, each stacked over the iterations."""
         self.parts = {*map(part, body.ops), *map(part, self._next), *(part(row) for row, _ in self._rows)}
@@ -59,12 +59,12 @@ class _Separation:
         )
         region.results = renamed([*map(self._next.__getitem__, carried), *(row for row, _ in rows)], names)
         finals = [self._finals[p] if part(p) == k else copy_value(self._finals[p]) for p in carried]
-        consts = len(made.intersection(body.params[: self._scan.params["consts"]]))
+        consts = [param for param in Scan(self._scan).body_params.consts if param in made]
         return replace(
             self._scan,
             inputs=renamed(params, self._operands) + list(map(self._stacked, taken)),
             outputs=finals + [stack for _, stack in rows],
-            params={**self._scan.params, "consts": consts, "carry": len(carried)},
+            params=Scan(self._scan).params_for(consts, carried),
             regions=[region],
             effectful=bool(effects),
         )
@@ -103,12 +103,12 @@ def _can_be_mapped(op: Op, rules: Rules) -> bool:
 
 def vectorised(scan: Op, rules: Rules) -> list[Op]:
     """A scan with no carry as ops on whole stacks, which may then be split along them. Otherwise `scan` itself."""
-    body, consts = scan.regions[0], scan.params["consts"]
-    if scan.params["carry"] or not all(_can_be_mapped(op, rules) for op in body.walk()):
+    view = Scan(scan)
+    if view.init or not all(_can_be_mapped(op, rules) for op in view.body.walk()):
         return [scan]
 
-    axes = [None] * consts + [0] * (len(scan.inputs) - consts)
-    mapped = jax.vmap(batchable(body), axes, axis_size=scan.params["length"])
+    axes = [None] * len(view.consts) + [0] * len(view.xs)
+    mapped = jax.vmap(batchable(view.body), axes, axis_size=view.length)
     block = import_function(mapped, scan.inputs)
     names = dict(zip(block.params, scan.inputs))
     ops = copy_ops(block.ops, names)

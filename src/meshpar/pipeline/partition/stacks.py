@@ -9,6 +9,7 @@ from jax import lax
 
 from meshpar.graph.copying import copy_block, copy_value
 from meshpar.graph.ir import SCAN, Op, Value
+from meshpar.graph.scan import Scan
 from meshpar.graph.site import Site
 from meshpar.pipeline.partition.phases import Phases
 from meshpar.pipeline.partition.stages import accumulates
@@ -30,10 +31,6 @@ class Chunk(NamedTuple):
     stack: Value
     number: int
     of: int
-
-
-def rows_of(scan: Op) -> list[Value]:
-    return scan.inputs[scan.params["consts"] + scan.params["carry"] :]
 
 
 class Stacks:
@@ -63,33 +60,31 @@ class Stacks:
 
     def _inherited(self, scan: Op) -> Cut | None:
         """Two scans may share a stack of weights, so what a forward scan saved says more than that."""
-        saved = [value for value in rows_of(scan) if value.producer in self._loop]
-        weights = (
-            rows_of(scan)
-            if scan.site.is_backward and not any(value.producer and value.producer.name == SCAN for value in saved)
-            else []
-        )
+        stacks = Scan(scan).xs
+        saved = [value for value in stacks if value.producer in self._loop]
+        reads_scan = any(value.producer and value.producer.name == SCAN for value in saved)
+        weights = stacks if scan.site.is_backward and not reads_scan else []
         return next(filter(None, map(self._cut_like.get, saved + weights)), None)
 
     def _cut_scan(self, scan: Op, cut: Cut) -> Iterator[Op]:
         """Yields the ops that join the pieces' results."""
-        consts, carry = scan.params["consts"], scan.params["carry"]
-        rows = [self._sliced(value, cut, scan.site) for value in rows_of(scan)]
+        view = Scan(scan)
+        rows = [self._sliced(value, cut, scan.site) for value in view.xs]
         spans = list(enumerate(itertools.pairwise(cut.bounds)))[:: -1 if scan.params["reverse"] else 1]
-        state, made = scan.inputs[consts : consts + carry], {}
+        state, made = view.init, {}
         for n, (i, (low, high)) in enumerate(spans, 1):
-            finals = scan.outputs[:carry] if n == len(spans) else list(map(copy_value, scan.outputs[:carry]))
-            made[i] = [_rows_like(value, high - low) for value in scan.outputs[carry:]]
+            finals = view.final if n == len(spans) else list(map(copy_value, view.final))
+            made[i] = [_rows_like(value, high - low) for value in view.ys]
             piece = replace(
                 scan,
-                inputs=[*scan.inputs[:consts], *state, *(parts[i] for parts in rows)],
+                inputs=[*view.consts, *state, *(parts[i] for parts in rows)],
                 outputs=finals + made[i],
                 params={**scan.params, "length": high - low},
-                regions=[copy_block(scan.regions[0])],
+                regions=[copy_block(view.body)],
             )
             self._loop[piece] = None
             self.stages[piece], state = cut.stages[i], finals
-        for n, stack in enumerate(scan.outputs[carry:]):
+        for n, stack in enumerate(view.ys):
             self._pieces[stack, cut.bounds] = parts = [made[i][n] for i in sorted(made)]
             self._cut_like[stack] = cut
             yield self._looped(Op("concatenate", list(parts), [stack], {"dimension": 0}, scan.site, lax.concatenate_p))
