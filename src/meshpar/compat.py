@@ -35,6 +35,8 @@ VMA_CASTS += ["vary_unreduced_cast_p", "reduced_vary_cast_p"]
 """The primitives of `lax.pcast`, which change only a type. Those that end in `_p` are 0.10.2's."""
 JVP, TRANSPOSE = "jvp", "transpose"
 """What JAX calls these transformations in an op's name stack."""
+RECOMPUTED = "rematted_computation"
+"""The scope around a forward pass that `jax.checkpoint` runs again."""
 _MESH_CLASH = re.compile(
     r"Mesh\(|found in mesh|context mesh|mesh context|non-empty mesh|cannot be empty|of the mesh|out_sharding"
     r"|Auto or Manual|does not match the specs of the input"
@@ -45,11 +47,6 @@ def scopes_and_transforms(info: Any) -> tuple[list[Any], tuple[str, ...]]:
     """The names in the name stack of an equation's source info, outermost first."""
     stack = info.name_stack.stack
     return [entry.name for entry in stack], tuple(entry.name for entry in stack if type(entry).__name__ == "Transform")
-
-
-def is_recomputed(name_stack: Any) -> bool:
-    """Whether an op with this name stack is part of a forward pass that `jax.checkpoint` runs again."""
-    return "rematted_computation" in str(name_stack)
 
 
 def trace_context() -> Hashable:

@@ -4,7 +4,6 @@ import itertools
 import math
 from typing import NamedTuple
 
-from meshpar import compat
 from meshpar.graph.ir import COND, Op
 from meshpar.graph.ports import iterations, total_work
 from meshpar.layout.grid import Axes, Grid
@@ -40,7 +39,7 @@ def share_of_rows(run: Run) -> float:
 
 def useful_flops(one: Work, grid: Grid) -> float:
     """This leaves out what a checkpoint or a kernel computes again, what other devices repeat, and padding."""
-    if compat.is_recomputed(one.run.site.name_stack) or one.run.rule is None:
+    if one.run.site.recomputed or one.run.rule is None:
         return 0.0
     return one.flops * share_of_rows(one.run) * (1 - one.run.rule.recomputed) / grid.size(one.repeated_along)
 

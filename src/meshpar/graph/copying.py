@@ -9,13 +9,10 @@ Renaming = dict[Value, Value]
 
 
 def copy_value(value: Value, microbatched: bool = True) -> Value:
-    """`timed` keeps its place in the microbatch loop."""
+    """A `microbatched` copy keeps its place in the microbatch loop."""
     fresh = value.like()
-    fresh.fill, fresh.extents, fresh.microbatching = (
-        value.fill,
-        value.extents,
-        value.microbatching if microbatched else None,
-    )
+    fresh.fill, fresh.extents, fresh.tags = value.fill, value.extents, value.tags
+    fresh.microbatching = value.microbatching if microbatched else None
     return fresh
 
 
@@ -48,10 +45,15 @@ def copy_block(block: Block, microbatched: bool = True) -> Block:
 
 
 def rewrite(block: Block, replacement: Callable[[Op, Renaming], Iterable[Op]]) -> None:
-    """Replaces each op in turn. `replacement` may add to the renaming, which the later ops then read through."""
+    """Replaces each op in turn. `replacement` may add to the renaming, which the later ops then read through.
+
+    A value that takes another's place gets its tags.
+    """
     names: Renaming = {}
     ops: list[Op] = []
     for op in block.ops:
         op.inputs = renamed(op.inputs, names)
         ops += replacement(op, names)
+    for old, new in names.items():
+        new.tag(old.tags)
     block.ops, block.results = ops, renamed(block.results, names)

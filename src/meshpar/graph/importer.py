@@ -33,7 +33,7 @@ MOST_OPS = 2_000_000
 # Once JAX has differentiated, each of these only calls the jaxpr in the named parameter.
 _CALLS = {"jit": "jaxpr", "custom_vmap_call": "call", "linear_call": "callee", "remat_opt": "fwd_jaxpr"}
 _CALLS |= dict.fromkeys(("call", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
-_IDENTITIES = {"name", "stop_gradient", "copy", "layout_constraint", "stage", RETYPE, *compat.VMA_CASTS}
+_IDENTITIES = {"stop_gradient", "copy", "layout_constraint", "stage", RETYPE, *compat.VMA_CASTS}
 _COMBINING = ("scatter", "reduce", "select_and_scatter")  # XLA takes their jaxprs as they are, under any mesh
 _TYPE_PARAMS = ("sharding", "out_sharding")
 
@@ -99,6 +99,7 @@ class _Importer:
             "scan": self._scan,
             "while": self._while,
             "cond": self._cond,
+            "name": self._name,
             "remat2": self._checkpoint,
             "optimization_barrier": self._barrier,
             "custom_linear_solve": self._linear_solve,
@@ -199,6 +200,10 @@ class _Importer:
     def _cond(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
         regions = [self.block(branch, site, inputs[1:]) for branch in eqn.params["branches"]]
         return self._control(COND, eqn, inputs, site, ops, regions, platforms=eqn.params.get("branches_platforms"))
+
+    def _name(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
+        inputs[0].tag([eqn.params["name"]])
+        return inputs
 
     def _checkpoint(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
         if not eqn.params["differentiated"]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,12 +21,13 @@ from meshpar.layout.layout import Choice, Placement
 ANNOTATION = "shard_tensor"
 SCAN, WHILE, COND, CHECKPOINT, SHARD_MAP = "scan", "while", "cond", "checkpoint", "shard_map"
 PIPELINE, SHIFT, MASK, RESIZE, MAPPED = "pipeline", "shift", "mask", "resize", "mapped"
+_NO_TAGS = frozenset[str]()
 
 
 class Value:
     """A tensor, with its global shape."""
 
-    __slots__ = ("constant", "dtype", "extents", "fill", "microbatching", "nbytes", "producer", "shape")
+    __slots__ = ("constant", "dtype", "extents", "fill", "microbatching", "nbytes", "producer", "shape", "tags")
 
     def __init__(self, shape: Sequence[int], dtype: Any, constant: Any = None) -> None:
         self.shape, self.dtype = tuple(shape), dtype
@@ -37,6 +38,8 @@ class Value:
         """In a microbatch loop: the dimension that is cut, or the reduction that is accumulating."""
         self.extents: Extents = ()
         """Where the user's rows lie, if it is padded."""
+        self.tags: frozenset[str] = _NO_TAGS
+        """The names that `checkpoint_name` gave it."""
         self.fill: Any = None
         """The number in every element, where that is known."""
         if constant is not None and not self.shape and not isinstance(constant, jax.core.Tracer):
@@ -47,13 +50,18 @@ class Value:
     def resize(self, shape: Sequence[int]) -> None:
         self.shape, self.nbytes = tuple(shape), math.prod(shape) * getattr(self.dtype, "itemsize", 0)
 
+    def tag(self, names: Collection[str]) -> None:
+        """A constant takes no tags: it is neither kept nor recomputed, and the copies of a graph share it."""
+        if names and self.constant is None:
+            self.tags = self.tags.union(names)
+
     def like(self, shape: Sequence[int] | None = None) -> Value:
         return Value(self.shape if shape is None else shape, self.dtype)
 
     def padded(self, extents: Extents) -> Value:
         """A value that stands for this one."""
         other = self.like([extent.size for extent in extents])
-        other.extents, other.fill = extents, self.fill
+        other.extents, other.fill, other.tags = extents, self.fill, self.tags
         return other
 
     @property

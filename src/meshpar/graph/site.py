@@ -31,6 +31,8 @@ class Site:
         own = tuple(scope.meaning for scope in scopes if isinstance(scope, Label))
         self.labels: tuple[Any, ...] = (parent.labels if parent else ()) + own
         self._transforms: tuple[str, ...] = (parent._transforms if parent else ()) + transforms
+        self.recomputed: bool = compat.RECOMPUTED in scopes or (parent is not None and parent.recomputed)
+        """The op repeats one of the forward pass, for the backward pass."""
         self.phase: Phase = "update" if after_backward and compat.JVP not in self._transforms else "forward"
         if compat.TRANSPOSE in self._transforms:
             self.phase = "backward"

@@ -84,6 +84,7 @@ class _Versions:
                         result.extents = own
                     elif result.extents != own:
                         self._aliased.add(result)
+                    result.tag(value.tags)
                     self._born[value] = result, own
                 return
 

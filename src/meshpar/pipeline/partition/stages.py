@@ -3,7 +3,6 @@
 from collections.abc import Collection, Container, Iterable, Sequence
 from typing import NamedTuple
 
-from meshpar import compat
 from meshpar.cost.work import global_flops
 from meshpar.errors import ShardingError
 from meshpar.graph.effort import is_trivial
@@ -112,7 +111,7 @@ class _Homes:
 
 
 def _second_sweep(op: Op, stage: int, reached: int) -> ShardingError:
-    if compat.is_recomputed(op.site.name_stack):
+    if op.site.recomputed:
         return ShardingError(
             f"{op} is recomputed by a jax.checkpoint that spans stages {reached} and {stage}, which would take "
             "a second forward sweep; put jax.checkpoint around each layer or stage instead."
