@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from meshpar.analysis.strategy_graph import Kind, Node
 from meshpar.cost.estimate import Estimate
-from meshpar.graph.ir import CHECKPOINT, Block, Op, Value
+from meshpar.graph.ir import Block, Op, Value
 from meshpar.hardware.chips import Chip
 from meshpar.planned import Planned
 from meshpar.search.dimensions import Dimensions, Splittable
@@ -105,7 +105,7 @@ def totals_of(planned: Planned, dimensions: Dimensions, probe: Estimate, chip: C
     tally.add_traffic()
     tally.add_layers(block, seconds)
     tally.add_activations(block, probe)
-    totals.has_checkpoint = any(op.name == CHECKPOINT for op in block.walk())
+    totals.has_checkpoint = any(op.site.recomputed for op in block.walk())
     return totals
 
 
