@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 
 from meshpar.cost.fusion import Stored, local_bytes, needs_buffers
-from meshpar.graph.ir import CHECKPOINT, SCAN
+from meshpar.graph.ir import BARRIER, SCAN
 from meshpar.graph.scan import Scan
 from meshpar.layout.grid import Sizes
-from meshpar.layout.layout import local_shape, splits
+from meshpar.layout.layout import Partial, local_shape, splits
 from meshpar.layout.traffic import ALL_GATHER, REDUCE_SCATTER
-from meshpar.program import Buffer, Instruction, Program, Reshard, Run
+from meshpar.program import Buffer, Program, Reshard, Run
 
 
 def hold_across_scans(program: Program, stored: Stored, sizes: Sizes, is_region: bool) -> None:
@@ -33,6 +33,20 @@ def hold_throughout(stored: Stored, buffers: frozenset[Buffer]) -> None:
         stored[:] = [(sources, [buffer for buffer in made if buffer not in buffers]) for sources, made in stored]
         stored[0][1].extend(own)
         _hold_until(stored, -1, own)
+
+
+def hold_from_barrier(region: Program, stored: Stored) -> None:
+    """Behind its last barrier XLA may make a region's results in any order, so they all count from there.
+
+    The terms of a pipeline's accumulators count only from where they are made, as they do with no barrier.
+    """
+    barriers = [i for i, run in enumerate(region.instructions) if isinstance(run, Run) and run.op.name == BARRIER]
+    if barriers:
+        results = {buffer for buffer in region.results if not isinstance(buffer.value.microbatching, Partial)}
+        early = stored[barriers[-1]][1]
+        for _, made in stored[barriers[-1] + 1 :]:
+            early += [buffer for buffer in made if buffer in results]
+            made[:] = [buffer for buffer in made if buffer not in results]
 
 
 def gathered_aside(program: Program, sizes: Sizes) -> Iterator[Buffer]:
@@ -63,19 +77,12 @@ def _is_transposed_gather(reshard: Reshard, sizes: Sizes) -> bool:
     return math.prod(local_shape(source.value.shape, source.layout, sizes)[:dim]) > 1
 
 
-def _is_call(instr: Instruction) -> bool:
-    return isinstance(instr, Run) and instr.op.name == CHECKPOINT
-
-
 def _scattered_into(program: Program, results: set[Buffer]) -> Iterator[Buffer]:
     for instr in reversed(program.instructions):
         if results.isdisjoint(instr.results):
             continue
         if isinstance(instr, Reshard) and instr.hop.kind == REDUCE_SCATTER:
             yield instr.source
-        elif isinstance(instr, Run) and _is_call(instr):
-            (body,) = instr.regions
-            yield from _scattered_into(body, {b for b, outer in zip(body.results, instr.results) if outer in results})
         elif len(instr.operands) == 1 and not needs_buffers(instr):
             results.update(instr.operands)
 
@@ -94,12 +101,8 @@ def _gathered_inside(program: Program, stacks: dict[Buffer, Buffer], sizes: Size
             continue
         if isinstance(instr, Reshard) and _is_transposed_gather(instr, sizes):
             yield stacks[instr.source]
-        elif isinstance(instr, Run) and _is_call(instr):
-            (body,) = instr.regions
-            rows = {inner: stacks[outer] for inner, outer in zip(body.params, instr.operands) if outer in stacks}
-            yield from _gathered_inside(body, rows, sizes)
-        elif isinstance(instr, Run) and instr.op.name == "convert_element_type":
-            stacks[instr.results[0]] = stacks[instr.operands[0]]
+        elif isinstance(instr, Run) and instr.op.name in ("convert_element_type", BARRIER):
+            stacks |= {made: stacks[row] for row, made in zip(instr.operands, instr.results) if row in stacks}
 
 
 def _put_off(program: Program, stored: Stored, before: range, sizes: Sizes, is_region: bool) -> None:

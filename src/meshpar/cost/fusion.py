@@ -3,7 +3,7 @@
 from weakref import WeakKeyDictionary
 
 from meshpar.graph.effort import Effort, effort
-from meshpar.graph.ir import SHARD_MAP, Op
+from meshpar.graph.ir import BARRIER, SHARD_MAP, Op
 from meshpar.layout.grid import Sizes
 from meshpar.layout.layout import shard_count
 from meshpar.program import Buffer, Instruction, Program, Reshard, Run
@@ -67,6 +67,10 @@ def _stored_buffers(program: Program, sizes: Sizes) -> Stored:
         # Nothing frees a parameter, so there is no gain in storing a device's part of one.
         is_part = isinstance(instr, Reshard) and instr.source in params
         held = 0 if is_part or instr in kernels else sum([local_bytes(source, sizes) for source in sources])
+        if isinstance(instr, Run) and instr.op.name == BARRIER:  # Its results are its operands' own memory.
+            handed = [pair for pair in zip(instr.operands, instr.results) if pair[1] not in results]
+            fused |= {result: fused.get(operand, [operand]) for operand, result in handed}
+            params.update(result for operand, result in handed if operand in params)
         for buffer in instr.results:
             users, size = readers.get(buffer, []), local_bytes(buffer, sizes)
             if folded.get(buffer) is False and buffer not in results:

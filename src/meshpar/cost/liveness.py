@@ -3,9 +3,14 @@
 from collections import Counter
 from typing import NamedTuple
 
-from meshpar.cost.extra_buffers import gathered_aside, hold_across_scans, hold_throughout, scattered_late
+from meshpar.cost.extra_buffers import (
+    gathered_aside,
+    hold_across_scans,
+    hold_from_barrier,
+    hold_throughout,
+    scattered_late,
+)
 from meshpar.cost.fusion import local_bytes, needs_buffers, stored_buffers
-from meshpar.graph.ir import CHECKPOINT
 from meshpar.layout.grid import Sizes
 from meshpar.program import Buffer, Instruction, Program, Run
 
@@ -27,6 +32,8 @@ def _liveness(program: Program, sizes: Sizes, reused: frozenset[Buffer], carried
     """A region has `carried`: the buffers that it holds throughout, since its loop hands them on."""
     stored = stored_buffers(program, sizes)
     hold_across_scans(program, stored, sizes, is_region=carried is not None)
+    if carried is not None:
+        hold_from_barrier(program, stored)
     carried = carried or frozenset()
     hold_throughout(stored, carried)
     uses = Counter([buffer for sources, _ in stored for buffer in sources])
@@ -44,10 +51,9 @@ def _liveness(program: Program, sizes: Sizes, reused: frozenset[Buffer], carried
         written, freed = sum([local_bytes(b, sizes) for b in fresh]), sum([local_bytes(b, sizes) for b in dying])
         inner = 0
         if isinstance(instr, Run) and (programs := [instr.body] if instr.body else instr.regions):
-            is_call = instr.op.name == CHECKPOINT or instr.body is not None
-            late = carried if is_call else scattered_late(instr)
+            late = scattered_late(instr)
             unmade = instr.footprint.added_by_row if instr.footprint else frozenset()
-            regions = (_liveness(p, sizes, frozenset(p.results) if is_call else unmade, late) for p in programs)
+            regions = (_liveness(p, sizes, frozenset(p.results) if instr.body else unmade, late) for p in programs)
             inner, inside[i] = max(((max(h.timeline, default=0), h.at_peak) for h in regions), key=lambda pair: pair[0])
             if instr.footprint:  # Its results are made of its own buffers.
                 inner = max(inner + instr.footprint.nbytes - written, 0)

@@ -17,7 +17,7 @@ from meshpar.cost.fusion import local_bytes, needs_buffers
 from meshpar.cost.kernels import Access, accesses
 from meshpar.cost.network import Network
 from meshpar.cost.roofline import Roofline
-from meshpar.graph.ir import CHECKPOINT, COND
+from meshpar.graph.ir import COND
 from meshpar.graph.ports import iterations, ports
 from meshpar.hardware.hardware import Hardware, chip_of
 from meshpar.layout.grid import Grid
@@ -94,10 +94,12 @@ class Replayer:
         """Several `lanes` are copies of the program that may fill each other's gaps."""
         tasks: list[Task] = []
         for _ in range(lanes):
-            self._add_tasks(program, tasks, {})
+            self._add_tasks(program, tasks)
         return self._scheduled(tasks)
 
-    def _add_tasks(self, program: Program, tasks: list[Task], made_by: dict[Buffer, int]) -> None:
+    def _add_tasks(self, program: Program, tasks: list[Task]) -> None:
+        made_by: dict[Buffer, int] = {}
+
         def add(event: Event, before: Iterable[int | None]) -> int:
             awaited = {number for number in before if number is not None}
             for number in awaited:
@@ -109,13 +111,6 @@ class Replayer:
             before = list(map(made_by.get, instr.operands))
             if isinstance(instr, Reshard) and instr.after is not None:
                 before.append(made_by.get(instr.after))
-            if isinstance(instr, Run) and instr.op.name == CHECKPOINT:
-                # XLA inlines it, behind a barrier on all its operands.
-                (region,), barrier = instr.regions, add(Event(COMPUTE, CHECKPOINT, instr, 0.0), before)
-                made_by.update(dict.fromkeys(region.params, barrier))
-                self._add_tasks(region, tasks, made_by)
-                made_by.update((out, made_by.get(inner, barrier)) for out, inner in zip(instr.results, region.results))
-                continue
             for event in self._events(instr, access):
                 before = [last := add(event, before)]
             made_by.update(dict.fromkeys(instr.results, last))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, WHILE, Block, Op, Value
+from meshpar.graph.ir import ANNOTATION, BARRIER, COND, SCAN, WHILE, Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, End, ports, recounted
 
 _Known = dict[tuple[Op, tuple[bool, ...]], tuple[set[End], set[End]]]
@@ -57,7 +57,7 @@ def _needed_params(block: Block, wanted: Sequence[bool], known: _Known) -> list[
 
 
 def _prune_ports(op: Op, wanted: tuple[bool, ...], known: _Known) -> None:
-    if op.name not in (SCAN, WHILE, COND, CHECKPOINT):
+    if op.name not in (SCAN, WHILE, COND, BARRIER):
         return
     reads, writes = _used_ends(op, wanted, known)
 

@@ -11,7 +11,8 @@ from jax.extend import source_info_util
 
 from meshpar import compat
 from meshpar.annotate.trees import on_raw_keys
-from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, MASK, RESIZE, SCAN, SHARD_MAP, SHIFT, Block, Op, Value
+from meshpar.graph.barrier import BarrierKind
+from meshpar.graph.ir import ANNOTATION, BARRIER, COND, MASK, RESIZE, SCAN, SHARD_MAP, SHIFT, Block, Op, Value
 from meshpar.graph.scan import Scan
 from meshpar.graph.settings import x64_if
 from meshpar.graph.site import Site
@@ -39,8 +40,8 @@ def constant(value: Value) -> Any:
 
 def run_control(op: Op, operands: Sequence[Any], regions: Sequence[Region]) -> list[Any]:
     params, operands = op.params, list(operands)
-    if op.name == CHECKPOINT:
-        return regions[0](lax.optimization_barrier(operands) if params["barrier"] else operands)
+    if op.name == BARRIER:
+        return operands if params["kind"] is BarrierKind.PLANNER_ONLY else lax.optimization_barrier(operands)
     if op.name == COND:
         if params["platforms"]:
             return compat.platform_switch(params["platforms"], regions, operands[1:])

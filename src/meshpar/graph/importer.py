@@ -1,4 +1,4 @@
-"""Reads a jaxpr into a `Block`: calls are inlined, control flow becomes regions."""
+"""Reads a jaxpr into a `Block`: calls and checkpoints are inlined, control flow becomes regions."""
 
 import functools
 import itertools
@@ -18,9 +18,10 @@ from meshpar import compat
 from meshpar.annotate.primitive import Annotation, Role, annotation_p
 from meshpar.annotate.trees import is_key
 from meshpar.errors import ShardingError, ShardingWarning
+from meshpar.graph.barrier import BarrierKind, barrier
 from meshpar.graph.effort import is_trivial
 from meshpar.graph.ignored import ignored_request
-from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, SHARD_MAP, WHILE, Block, Op, Value
+from meshpar.graph.ir import ANNOTATION, COND, SCAN, SHARD_MAP, WHILE, Block, Op, Value
 from meshpar.graph.manual import Manual
 from meshpar.graph.settings import RETYPE, needs_x64, x64_if
 from meshpar.graph.site import Site
@@ -208,19 +209,19 @@ class _Importer:
     def _checkpoint(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
         if not eqn.params["differentiated"]:
             return self._inline(eqn.params["jaxpr"], inputs, site, ops)
-        region = self.block(eqn.params["jaxpr"], site, inputs)
+        behind = [value.like() for value in inputs]
+        for value, given in zip(behind, inputs):
+            value.fill = given.fill
         held = np.broadcast_to(eqn.params["prevent_cse"], len(inputs))
-        if held.any() and not held.all():  # Only the chosen arguments pass a barrier.
-            chosen = list(itertools.compress(inputs, held))
-            params, after = ([value.like() for value in chosen] for _ in range(2))
-            ops.append(Op(CHECKPOINT, chosen, after, {"barrier": True}, site, None, [Block(params, [], list(params))]))
-            behind = iter(after)
-            inputs = [next(behind) if is_held else value for value, is_held in zip(inputs, held)]
-        return self._control(CHECKPOINT, eqn, inputs, site, ops, [region], barrier=held.all())
+        for kind, chosen in ((BarrierKind.CHECKPOINT, held), (BarrierKind.PLANNER_ONLY, np.logical_not(held))):
+            if chosen.any():
+                operands, results = (list(itertools.compress(values, chosen)) for values in (inputs, behind))
+                ops.append(barrier(kind, operands, results, site))
+        return self._inline(eqn.params["jaxpr"], behind, site, ops)
 
     def _barrier(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
-        params = [value.like() for value in inputs]
-        return self._control(CHECKPOINT, eqn, inputs, site, ops, [Block(params, [], list(params))], barrier=True)
+        ops.append(barrier(BarrierKind.EXPLICIT, inputs, [value.like() for value in inputs], site))
+        return ops[-1].outputs
 
     def _linear_solve(self, eqn: Any, inputs: list[Value], site: Site, ops: list[Op]) -> list[Value]:
         lengths = eqn.params["const_lengths"]

@@ -19,7 +19,7 @@ from meshpar.layout.extent import Extents
 from meshpar.layout.layout import Choice, Placement
 
 ANNOTATION = "shard_tensor"
-SCAN, WHILE, COND, CHECKPOINT, SHARD_MAP = "scan", "while", "cond", "checkpoint", "shard_map"
+SCAN, WHILE, COND, BARRIER, SHARD_MAP = "scan", "while", "cond", "barrier", "shard_map"
 PIPELINE, SHIFT, MASK, RESIZE, MAPPED = "pipeline", "shift", "mask", "resize", "mapped"
 _NO_TAGS = frozenset[str]()
 

@@ -5,7 +5,7 @@ Operands and the regions' parameters are ordered as follows:
     scan        constants, carry, stacked inputs      one region, to the carry and stacked outputs
     while       test's constants, body's, carry       the test, then the body
     cond        index, operands                       a region a branch
-    checkpoint  operands                              one region
+    barrier     operands                              an empty region, which no value enters
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from meshpar.graph.ir import CHECKPOINT, COND, PIPELINE, SCAN, WHILE, Op, Value
+from meshpar.graph.ir import BARRIER, COND, PIPELINE, SCAN, WHILE, Op, Value
 from meshpar.graph.scan import SCAN_COUNTS, Scan
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import Layout
@@ -113,11 +113,13 @@ def ports(op: Op) -> list[Port]:
             *(_port([(OUTSIDE, first + i), (1, i)], [(0, test + i), (1, body + i), (OUTSIDE, i)]) for i in outputs),
             _port([(0, 0)], []),
         ]
-    if op.name in (COND, CHECKPOINT):
-        first, regions = int(op.name == COND), range(len(op.regions))
+    if op.name == COND:
+        branches = range(len(op.regions))
         return [
-            *(_port([(OUTSIDE, i)], []) for i in inputs[:first]),
-            *(_port([(OUTSIDE, i)], [(r, i - first) for r in regions]) for i in inputs[first:]),
-            *(_port([(r, i) for r in regions], [(OUTSIDE, i)]) for i in outputs),
+            _port([(OUTSIDE, 0)], []),
+            *(_port([(OUTSIDE, i)], [(r, i - 1) for r in branches]) for i in inputs[1:]),
+            *(_port([(r, i) for r in branches], [(OUTSIDE, i)]) for i in outputs),
         ]
+    if op.name == BARRIER:
+        return [_port([(OUTSIDE, i)], [(OUTSIDE, i)]) for i in inputs]
     return op.params["ports"]

@@ -25,7 +25,7 @@ from jax.sharding import AbstractMesh
 from meshpar.graph.copying import rewrite
 from meshpar.graph.dce import prune
 from meshpar.graph.evaluate import constant
-from meshpar.graph.ir import CHECKPOINT, SCAN, Block, Op, Value
+from meshpar.graph.ir import SCAN, Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, ports
 from meshpar.graph.scan import Scan
 from meshpar.independence.labels import Along, FactorLabels
@@ -90,7 +90,7 @@ class Numbering:
                 self._evaluate_with_constants(op)
 
     def _enter(self, op: Op) -> None:
-        """What a region is given as it is, or a checkpoint gives back, stays what it was."""
+        """What a port hands on as it is stays what it was."""
         entering = [
             port for port in ports(op) if port.reads == ((OUTSIDE, port.reads[0].position),) and not port.stacked
         ]
@@ -99,8 +99,6 @@ class Numbering:
             self._hand_over(port.sources(op)[0], port.targets(op))
         for region in op.regions:
             self._follow(region)
-        for source, target in zip(op.regions[0].results, op.outputs) if op.name == CHECKPOINT else ():
-            self._hand_over(source, [target])
 
     def _hand_over(self, source: Value, targets: Sequence[Value]) -> None:
         if source in self._data:

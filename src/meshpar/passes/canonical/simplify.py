@@ -12,7 +12,7 @@ from meshpar.graph.copying import Renaming, renamed, rewrite
 from meshpar.graph.dce import prune
 from meshpar.graph.decompose import decomposed
 from meshpar.graph.effort import Effort, effort
-from meshpar.graph.ir import ANNOTATION, CHECKPOINT, SCAN, Block, Op, Value
+from meshpar.graph.ir import ANNOTATION, BARRIER, SCAN, Block, Op, Value
 from meshpar.graph.scan import Scan
 from meshpar.passes.canonical.indexing import batch_row_indices, note_origins
 from meshpar.passes.canonical.repeats import as_repeat
@@ -61,16 +61,11 @@ def _without_constant_carries(op: Op, same: Renaming) -> list[Op]:
 
 
 def _sources(block: Block) -> Renaming:
-    """What values are copies of, through checkpoints and casts that only end a weak type."""
+    """What values are copies of, through barriers and casts that only end a weak type."""
     sources: Renaming = {}
     for op in block.ops:
-        if op.name == "convert_element_type" and op.inputs[0].dtype == op.outputs[0].dtype:
+        if op.name == BARRIER or (op.name == "convert_element_type" and op.inputs[0].dtype == op.outputs[0].dtype):
             sources.update(zip(op.outputs, renamed(op.inputs, sources)))
-        elif op.name == CHECKPOINT:
-            (region,) = op.regions
-            given = dict(zip(region.params, renamed(op.inputs, sources)))
-            returned = zip(op.outputs, renamed(region.results, _sources(region)))
-            sources.update((value, given[inner]) for value, inner in returned if inner in given)
     return sources
 
 

@@ -22,7 +22,7 @@ from meshpar.graph.callbacks import is_callback
 from meshpar.graph.copying import Renaming, copy_ops, renamed, rewrite
 from meshpar.graph.evaluate import at_site
 from meshpar.graph.importer import import_function
-from meshpar.graph.ir import ANNOTATION, CHECKPOINT, COND, SCAN, WHILE, Op, Value
+from meshpar.graph.ir import ANNOTATION, BARRIER, COND, SCAN, WHILE, Op, Value
 from meshpar.graph.mapped import batchable
 from meshpar.graph.reachable import reachable
 from meshpar.graph.scan import Scan
@@ -76,7 +76,7 @@ def can_be_batched(op: Op, rules: Rules) -> bool:
     if op.effectful or is_callback(op) or op.site.manual or op.name.startswith("rng_"):
         return False
     if op.regions:
-        return op.name in (SCAN, CHECKPOINT, WHILE, COND) and not must_not_speculate(op, rules)
+        return op.name in (SCAN, WHILE, COND, BARRIER) and not must_not_speculate(op, rules)
     return not rules.of(op).body and op.mesh is None and not any("rbg" in str(value.dtype) for value in op.inputs)
 
 

@@ -13,7 +13,6 @@ from meshpar.layout.grid import Grid
 from meshpar.passes.padding.pad import pad
 from meshpar.pipeline.partition.batch import sort_by_timing, ways_to_cut
 from meshpar.pipeline.partition.error_checks import detach_error_checks
-from meshpar.pipeline.partition.phases import without_checkpoints
 from meshpar.pipeline.partition.rows import open_rows, uneven_groups
 from meshpar.pipeline.partition.when import Timings, When
 from meshpar.rules import Rules
@@ -25,11 +24,10 @@ _MOST_WORK_OUTSIDE = 0.1
 def microbatched(
     step: Block, boundary: Boundary, batch: Sequence[bool], grid: Grid, rules: Rules
 ) -> tuple[Block, Block, Timings]:
-    """The padded step, a copy of it without checkpoints, and when each op of that runs."""
+    """The padded step, a copy of it with its error checks detached, and when each op of that runs."""
     refusals: list[ShardingError] = []
     for plain, cut in _attempts(step, boundary, batch, grid, rules):
         block = copy_block(plain)
-        rewrite(block, without_checkpoints)
         rewrite(block, detach_error_checks)
         try:
             timings = sort_by_timing(block, boundary, list(itertools.compress(block.params, cut)), grid, rules)

@@ -11,7 +11,7 @@ from typing import Any
 from meshpar.analysis.strategy_graph import Node
 from meshpar.graph.copying import Renaming, copy_op
 from meshpar.graph.decompose import decomposed_anew
-from meshpar.graph.ir import CHECKPOINT, Block, Op, Value
+from meshpar.graph.ir import BARRIER, Block, Op, Value
 from meshpar.graph.reachable import reachable
 from meshpar.graph.scan import Scan
 from meshpar.layout.layout import Partial, Placement, Split, SplitFactor
@@ -55,13 +55,9 @@ class Chunks:
     def _follow(self, block: Block) -> bool:
         for op in block.ops:
             given = [self._placed.get(value) for value in op.inputs]
-            if op.name == CHECKPOINT:
-                (region,) = op.regions
-                self._outer.update(zip(region.params, op.inputs))
-                self._placed.update(zip(region.params, given))
-                if not self._follow(region):
-                    return False
-                self._placed.update(zip(op.outputs, map(self._placed.get, region.results)))
+            if op.name == BARRIER:
+                self._outer.update(zip(op.outputs, op.inputs))
+                self._placed.update(zip(op.outputs, given))
             elif op.effectful or (any(given) and (op.regions or not self._passes(op, given))):
                 return False
         return True

@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 
+from meshpar.graph.barrier import barrier
 from meshpar.graph.callbacks import holds_callback
-from meshpar.graph.copying import Renaming, copy_op, copy_value, rewrite
+from meshpar.graph.copying import copy_op, copy_value
 from meshpar.graph.dce import prune
 from meshpar.graph.effort import is_trivial
-from meshpar.graph.ir import ANNOTATION, CHECKPOINT, SCAN, Block, Op, Value
+from meshpar.graph.ir import ANNOTATION, BARRIER, SCAN, Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, ports, recounted
 from meshpar.graph.scan import Scan
 from meshpar.layout.layout import Partial, Placement
@@ -26,21 +27,6 @@ from meshpar.rules import Rules
 
 _SCAN_PARTS = [(When.BEFORE, False), (When.BEFORE, True), (When.LOOP, True), (When.AFTER, False), (When.AFTER, True)]
 """The parts of a scan, in order: when each runs, and whether it may need the carry."""
-
-
-def without_checkpoints(op: Op, names: Renaming) -> list[Op]:
-    """Leaves each checkpoint's barrier, with its ops after it, since they may belong to several phases."""
-    for region in op.regions:
-        rewrite(region, without_checkpoints)
-    if op.name != CHECKPOINT:
-        return [op]
-    names.update(zip(op.outputs, op.regions[0].results))
-    return [barrier(op, op.inputs, op.regions[0].params), *op.regions[0].ops]
-
-
-def barrier(like: Op, inputs: list[Value], outputs: list[Value]) -> Op:
-    params = list(map(copy_value, outputs))
-    return replace(like, inputs=inputs, outputs=outputs, regions=[Block(params, [], list(params))], effectful=False)
 
 
 def unnamed(op: Op) -> Op:
@@ -126,7 +112,7 @@ class _Splitter:
         found = []
         for op in ops:
             when = self._timings.ops.get(op, When.LOOP)
-            if op.name == CHECKPOINT:
+            if op.name == BARRIER:
                 found += self._barrier(op)
             elif op.regions and when != When.BEFORE and (op.name == SCAN or when == When.LOOP):
                 found += self._scan(op) if op.name == SCAN else self._in_one_piece(op)
@@ -162,7 +148,10 @@ class _Splitter:
                 self._looped[new] = self._looped[old]
             if old in self._whole or old not in self._looped:
                 self._whole[new] = self._whole.get(old, old)
-        return [self._emit(barrier(op, *map(list, zip(*lanes))), When.LOOP)] if lanes else []
+        if not lanes:
+            return []
+        inputs, outputs = map(list, zip(*lanes))
+        return [self._emit(barrier(op.params["kind"], inputs, outputs, op.site), When.LOOP)]
 
     def _versions(self, value: Value) -> list[When]:
         timing = self._timings.of(value)

@@ -16,7 +16,7 @@ from meshpar.analysis.propagate import Marks
 from meshpar.analysis.strategy_graph import Node, StrategyGraph
 from meshpar.errors import ShardingError
 from meshpar.graph.callbacks import CALLBACKS, holds_callback, is_callback
-from meshpar.graph.ir import CHECKPOINT, COND, SCAN, SHARD_MAP, Block, Op, Value
+from meshpar.graph.ir import BARRIER, COND, SCAN, SHARD_MAP, Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, Port, ports
 from meshpar.layout.layout import Choice, Partial, Placement, Split, SplitFactor
 from meshpar.pipeline.partition.coupling import callback_inside, callback_on_batch, coupled
@@ -61,7 +61,7 @@ class Timings:
     def analyse(self, block: Block) -> None:
         """The parameters' timings are in `values`."""
         for op in block.ops:
-            if op.name == CHECKPOINT:  # It is a bare barrier by now.
+            if op.name == BARRIER:  # Each operand keeps its own timing.
                 self.values.update(zip(op.outputs, map(self.of, op.inputs)))
             elif op.regions:
                 given = list(map(self.of, op.inputs)), self._last_ordered
