@@ -11,32 +11,22 @@ from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 
+from meshpar.graph.barrier import barrier
 from meshpar.graph.callbacks import holds_callback
-from meshpar.graph.copying import Renaming, copy_op, copy_value, rewrite
+from meshpar.graph.copying import copy_op, copy_value
 from meshpar.graph.dce import prune
 from meshpar.graph.effort import is_trivial
-from meshpar.graph.ir import ANNOTATION, CHECKPOINT, SCAN, Block, Op, Value
-from meshpar.graph.ports import COUNTS, OUTSIDE, ports
+from meshpar.graph.ir import ANNOTATION, BARRIER, SCAN, Block, Op, Value
+from meshpar.graph.ports import OUTSIDE, ports, recounted
+from meshpar.graph.scan import Scan
 from meshpar.layout.layout import Partial, Placement
 from meshpar.passes.canonical.simplify import simplify
 from meshpar.pipeline.partition.scans import separate, vectorised
 from meshpar.pipeline.partition.when import Timings, When, shifted
 from meshpar.rules import Rules
 
-
-def without_checkpoints(op: Op, names: Renaming) -> list[Op]:
-    """Leaves each checkpoint's barrier, with its ops after it, since they may belong to several phases."""
-    for region in op.regions:
-        rewrite(region, without_checkpoints)
-    if op.name != CHECKPOINT:
-        return [op]
-    names.update(zip(op.outputs, op.regions[0].results))
-    return [barrier(op, op.inputs, op.regions[0].params), *op.regions[0].ops]
-
-
-def barrier(like: Op, inputs: list[Value], outputs: list[Value]) -> Op:
-    params = list(map(copy_value, outputs))
-    return replace(like, inputs=inputs, outputs=outputs, regions=[Block(params, [], list(params))], effectful=False)
+_SCAN_PARTS = [(When.BEFORE, False), (When.BEFORE, True), (When.LOOP, True), (When.AFTER, False), (When.AFTER, True)]
+"""The parts of a scan, in order: when each runs, and whether it may need the carry."""
 
 
 def unnamed(op: Op) -> Op:
@@ -122,7 +112,7 @@ class _Splitter:
         found = []
         for op in ops:
             when = self._timings.ops.get(op, When.LOOP)
-            if op.name == CHECKPOINT:
+            if op.name == BARRIER:
                 found += self._barrier(op)
             elif op.regions and when != When.BEFORE and (op.name == SCAN or when == When.LOOP):
                 found += self._scan(op) if op.name == SCAN else self._in_one_piece(op)
@@ -158,11 +148,15 @@ class _Splitter:
                 self._looped[new] = self._looped[old]
             if old in self._whole or old not in self._looped:
                 self._whole[new] = self._whole.get(old, old)
-        return [self._emit(barrier(op, *map(list, zip(*lanes))), When.LOOP)] if lanes else []
+        if not lanes:
+            return []
+        inputs, outputs = map(list, zip(*lanes))
+        return [self._emit(barrier(op.params["kind"], inputs, outputs, op.site), When.LOOP)]
 
     def _versions(self, value: Value) -> list[When]:
         timing = self._timings.of(value)
-        return [timing.when] + [When.LOOP] * (timing.when == When.BEFORE and timing.placement is not None)
+        is_sliced_too = timing.when == When.BEFORE and timing.placement is not None
+        return [When.BEFORE, When.LOOP] if is_sliced_too else [timing.when]
 
     def _with_versions(self, op: Op) -> Op:
         """`op` with a port for each version of each of its values."""
@@ -188,10 +182,7 @@ class _Splitter:
             return [fresh for i in range(len(values)) for fresh in writes[region, i]]
 
         regions = [Block(written(b.params, r), self._ops(b.ops), read(b.results, r)) for r, b in enumerate(op.regions)]
-        params, start = dict(op.params), 0
-        for name in COUNTS.get(op.name, ()):
-            params[name] = sum(len(reads[OUTSIDE, start + i]) for i in range(op.params[name]))
-            start += op.params[name]
+        params = recounted(op, [len(reads[OUTSIDE, i]) for i in range(len(op.inputs))])
         inputs, outputs = read(op.inputs, OUTSIDE), written(op.outputs, OUTSIDE)
         return replace(op, inputs=inputs, outputs=outputs, params=params, regions=regions)
 
@@ -210,9 +201,9 @@ class _Splitter:
     def _scan(self, op: Op) -> list[Op]:
         """Five parts: before and after the loop, what needs no carry is kept apart, so that it can be vectorised."""
         scan = self._with_versions(op)
-        body, first_row = scan.regions[0], scan.params["consts"] + scan.params["carry"]
-        carried: set[Value | Op] = set(body.params[scan.params["consts"] : first_row])
-        weights = {p: p.nbytes for p in body.params[first_row:] if jnp.issubdtype(p.dtype, jnp.floating)}
+        body, params = Scan(scan).body, Scan(scan).body_params
+        carried: set[Value | Op] = set(params.carry)
+        weights = {p: p.nbytes for p in params.xs if jnp.issubdtype(p.dtype, jnp.floating)}
         hoisted: set[Value] = set()
         for inner in body.ops:
             if inner.effectful or any(v in carried and self._when[v] == self._when[inner] for v in inner.inputs):
@@ -225,13 +216,14 @@ class _Splitter:
 
         def part(thing: Value | Op) -> int:
             when = self._when.get(thing, When.BEFORE)
-            return 2 if when == When.LOOP else (3 if when == When.AFTER else 0) + (thing in carried)
+            return _SCAN_PARTS.index((when, when == When.LOOP or thing in carried))
 
         def redone(value: Value) -> bool:
             return self._when[value] == When.BEFORE and value not in hoisted
 
         found = []
-        for k, piece in separate(scan, part, redone, microbatched=[2]):
-            when = When.LOOP if k == 2 else When.BEFORE if k < 2 else When.AFTER
-            found += [self._emit(new, when) for new in ([piece] if k == 2 else vectorised(piece, self._rules))]
+        for k, piece in separate(scan, part, redone, microbatched=[_SCAN_PARTS.index((When.LOOP, True))]):
+            when, _ = _SCAN_PARTS[k]
+            ops = [piece] if when == When.LOOP else vectorised(piece, self._rules)
+            found += [self._emit(new, when) for new in ops]
         return found
