@@ -72,8 +72,9 @@ def test_advice_plans_again_without_tracing_again():
 
 def calls_to_plan(step, *args):
     """Function calls measure work without a clock."""
-    for cached in (route.route, route.renumbered, route._search):
-        cached.cache_clear()
+    for cached in vars(route).values():
+        if hasattr(cached, "cache_clear"):
+            cached.cache_clear()
     with cProfile.Profile() as profile:
         step.plan(*args)
     return pstats.Stats(profile).total_calls
@@ -128,7 +129,7 @@ def test_annotations_that_clash_on_six_axes_are_not_priced_pair_by_pair():
 
     mesh = mp.ProcessMesh.grid(**dict.fromkeys("abcdef", 2))
     step = mp.jit(fn, mesh, specs={"x": [("a", "f"), ("d", "b"), ("c", "e")]})
-    route.renumbered.cache_clear()
+    route._any_slides.cache_clear()
     with pytest.warns(mp.ShardingWarning, match="one mesh axis at a time"):
         step.plan(shaped(64, 64, 64))
-    assert route.renumbered.cache_info().misses < 2000
+    assert route._any_slides.cache_info().misses < 2000

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from meshpar.analysis.classes import Classes
 from meshpar.analysis.propagate import Marks, propagate
 from meshpar.analysis.strategy_graph import Boundary, StrategyGraph
 from meshpar.graph.ir import Block, Value
@@ -29,9 +30,13 @@ class AnnotatedStep:
         return StrategyGraph(self.block, self.boundary, self.rules)
 
     @functools.cached_property
+    def classes(self) -> Classes:
+        return Classes(self.graph.nodes)
+
+    @functools.cached_property
     def marks(self) -> Marks:
-        return propagate(self.graph, self.grid)
+        return propagate(self.graph, self.grid, self.classes)
 
     def changed(self) -> None:
-        for name in ("graph", "marks"):
+        for name in ("graph", "classes", "marks"):
             vars(self).pop(name, None)

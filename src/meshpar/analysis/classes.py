@@ -32,51 +32,57 @@ class Classes:
         self._parents: list[int] = []
         self._first: dict[Value, int] = {}
         nodes, products = list(nodes), []
+        parents, firsts = self._parents, self._first
         for node in nodes:
             found = [-1] * len(node.rule.sizes)
             for value, dims in node.tensors():
-                first = self._first.get(value)
-                if first is None:
-                    first = self._first[value] = self._fresh(len(dims))
-                for dim, factors in enumerate(dims):
+                number = firsts.get(value)
+                if number is None:
+                    number = firsts[value] = self._fresh(len(dims))
+                for size, factors in zip(value.shape, dims):
                     if len(factors) > 1:
-                        products.append((first + dim, node, factors))
-                    elif value.shape[dim] > 1 and found[factors[0]] >= 0:
-                        self._join(found[factors[0]], first + dim)
-                    elif value.shape[dim] > 1:
-                        found[factors[0]] = first + dim
-            node.classes = [self._fresh(1) if number < 0 else number for number in found]
+                        products.append((number, node, factors))
+                    elif size > 1 and (other := found[factors[0]]) < 0:
+                        found[factors[0]] = number
+                    elif size > 1 and parents[other] != parents[number]:
+                        self._join(other, number)
+                    number += 1
+            node.classes = [self._fresh(1) if number < 0 else number for number in found] if -1 in found else found
             for a, b in node.rule.kin:
                 self._join(node.classes[a], node.classes[b])
+        for number, parent in enumerate(parents):  # A parent has a lower number, so it already points at its root.
+            parents[number] = parents[parent]
         for node in nodes:
-            node.classes = list(map(self._root, node.classes))
+            node.classes = [parents[number] for number in node.classes]
         self.stepped = {node.classes[factor] for node in nodes for factor in node.rule.stepped}
         self.below: dict[int, list[Compound]] = {}
         self.above: dict[int, list[tuple[int, Part]]] = {}
-        found_compounds = (Compound(self._root(dim), _parts(node, factors)) for dim, node, factors in products)
+        found_compounds = (Compound(parents[dim], _parts(node, factors)) for dim, node, factors in products)
         for compound in dict.fromkeys(found_compounds):
             self.below.setdefault(compound.of, []).append(compound)
             for part in compound.parts:
                 self.above.setdefault(part.of, []).append((compound.of, part))
 
     def of(self, value: Value, dim: int) -> int:
-        return self._root(self._first[value] + dim)
+        return self._parents[self._first[value] + dim]
 
     def _fresh(self, count: int) -> int:
         first = len(self._parents)
         self._parents += range(first, first + count)
         return first
 
-    def _root(self, number: int) -> int:
-        parents = self._parents
-        while parents[number] != number:
-            parents[number] = parents[parents[number]]
-            number = parents[number]
-        return number
-
     def _join(self, a: int, b: int) -> None:
-        low, high = sorted((self._root(a), self._root(b)))
-        self._parents[high] = low
+        parents = self._parents
+        while parents[a] != a:
+            parents[a] = parents[parents[a]]
+            a = parents[a]
+        while parents[b] != b:
+            parents[b] = parents[parents[b]]
+            b = parents[b]
+        if a < b:
+            parents[b] = a
+        else:
+            parents[a] = b
 
 
 def _parts(node: Node, factors: tuple[int, ...]) -> tuple[Part, ...]:

@@ -60,7 +60,13 @@ class Node:
 
     def tensors(self) -> Iterator[tuple[Value, tuple[tuple[int, ...], ...]]]:
         """Each value that it touches, with the factors of its dimensions."""
-        return zip((*self.reads, *self.writes), (*self.rule.operands, *self.rule.results))
+        return zip(self.reads + self.writes, self.rule.operands + self.rule.results)
+
+    def dims_of(self, value: Value) -> tuple[tuple[int, ...], ...]:
+        """The factors of its dimensions, where the node first touches it."""
+        if value in self.reads:
+            return self.rule.operands[self.reads.index(value)]
+        return self.rule.results[self.writes.index(value)]
 
     @property
     def crossing(self) -> Crossing | None:

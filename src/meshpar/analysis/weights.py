@@ -19,7 +19,8 @@ def weights_of(graph: StrategyGraph, owners: Sequence[Owner | None], matmuls: bo
         sources = {found[value] for value in node.reads if value.shape and value in found}
         if sources and node.kind is not Kind.ARGUMENT:
             owner = None if (node.rule.heavy and not matmuls) or len(sources) > 1 else sources.pop()
-            for value in (value for value in node.writes if value not in found or found[value] != owner):
-                found[value] = owner
-                worklist += [reader for reader, _ in graph.readers.get(value, ())]
+            for value in node.writes:
+                if value not in found or found[value] != owner:
+                    found[value] = owner
+                    worklist += [reader for reader, _ in graph.readers.get(value, ())]
     return {value: owner for value, owner in found.items() if owner is not None}

@@ -133,8 +133,14 @@ class TimeCostModel(CostModel):
         return min((), tuple(axis for axis in axes if axis in self.network.inner), key=seconds)
 
     def of_reshard(self, value: Value, source: Layout, target: Layout, may_permute: bool) -> float:
-        choices, size = self._ways(*renumbered(source, target, value.shape), may_permute), value.nbytes
-        return sum([min([latency + per_byte * size for latency, per_byte, _ in ways]) for ways in choices])
+        total, size = 0.0, value.nbytes
+        for ways in self._ways(*renumbered(source, target, value.shape), may_permute):
+            least = math.inf
+            for latency, per_byte, _ in ways:
+                if (seconds := latency + per_byte * size) < least:
+                    least = seconds
+            total += least
+        return total
 
     def hops(self, value: Value, source: Layout, target: Layout, may_permute: bool) -> tuple[Hop, ...]:
         choices = self._ways(source, target, value.shape, may_permute)
@@ -142,8 +148,11 @@ class TimeCostModel(CostModel):
         return tuple(hop for way in fastest for hop in way.hops)
 
     def _find_ways(self, source: Layout, target: Layout, shape: Shape, may_permute: bool) -> list[list[Way]]:
-        hops = route(source, target, shape, self.grid.sizes, may_permute).hops
-        return [self._ways_of(layout, hop, shape) for layout, hop in zip((source, *(h.layout for h in hops)), hops)]
+        layout, choices = source, []
+        for hop in route(source, target, shape, self.grid.sizes, may_permute).hops:
+            choices.append(self._ways_of(layout, hop, shape))
+            layout = hop.layout
+        return choices
 
     def _find_ways_of(self, layout: Layout, hop: Hop, shape: Shape) -> list[Way]:
         sizes = self.grid.sizes
@@ -153,9 +162,12 @@ class TimeCostModel(CostModel):
         return [self._way((hop,), 0.0), *(self._way(hops, copy) for hops in others)]
 
     def _way(self, hops: tuple[Hop, ...], copy: float) -> Way:
-        sending = [(hop.sent, self.network.latency_bandwidth(hop.kind, hop.axes)) for hop in hops if hop.sent]
-        latency = sum(latency_bandwidth.latency for _, latency_bandwidth in sending)
-        return Way(latency, copy + sum(sent * latency_bandwidth.per_byte for sent, latency_bandwidth in sending), hops)
+        latency = per_byte = 0.0
+        for hop in hops:
+            if hop.sent:
+                own = self.network.latency_bandwidth(hop.kind, hop.axes)
+                latency, per_byte = latency + own.latency, per_byte + hop.sent * own.per_byte
+        return Way(latency, copy + per_byte, hops)
 
 
 def _is_unfused(op: Op) -> bool:

@@ -61,6 +61,7 @@ def axes_on(layout: Layout, dim: int) -> Axes:
     return tuple(axis for split, axis in splits(layout) if split.dim == dim)
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def partial_axes(layout: Layout) -> Axes:
     return tuple(axis for axis, placement in enumerate(layout) if isinstance(placement, Partial))
 

@@ -37,7 +37,7 @@ def in_two_levels(
         steps.append((ALL_GATHER, [(axis, None) for axis in (regained if is_sum else sorted(near + lent))]))
         hops, now = [], layout
         for kind, changes in (step for step in steps if step[1]):
-            if (taken := hop_to(kind, now, changes, sizes)) is None:
+            if (taken := hop_to(kind, now, tuple(changes), sizes)) is None:
                 break
             hops.append(taken)
             now = taken.layout

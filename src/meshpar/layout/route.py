@@ -15,8 +15,8 @@ import functools
 import heapq
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterator
+from typing import NamedTuple, cast
 
 from meshpar.layout.grid import Axes, Shape, Sizes
 from meshpar.layout.layout import (
@@ -36,6 +36,9 @@ SLICE, DEFER = "slice", "defer"
 _ORDER = (SLICE, REDUCE_SCATTER, ALL_REDUCE, ALL_TO_ALL, ALL_GATHER, DEFER)
 _FEW_AXES = 4
 
+Changes = tuple[tuple[int, Placement], ...]
+"""Each of these axes takes a new placement."""
+
 
 class Hop(NamedTuple):
     kind: str
@@ -53,12 +56,12 @@ class Route(NamedTuple):
 
 @functools.lru_cache(maxsize=1 << 17)
 def route(source: Layout, target: Layout, shape: Shape, sizes: Sizes, may_permute: bool = True) -> Route:
-    direct = _in_order(source, target, sizes)
-    if direct is None and len(bundles := _bundles(source, target, sizes)) < len(sizes):
-        merged = (tuple(layout[axes[0]] for axes in bundles) for layout in (source, target))
-        found = route(*merged, shape, tuple(math.prod(sizes[axis] for axis in axes) for axes in bundles), may_permute)
-        return found._replace(hops=tuple(_unbundled(hop, bundles, sizes) for hop in found.hops))
-    direct = direct or _search(source, target, sizes, None, may_permute)
+    if direct := _in_order(source, target, sizes):
+        return direct
+    if merged := _merged(source, target, sizes):
+        sent, launches, hops = route(merged.source, merged.target, shape, merged.sizes, may_permute)
+        return Route(sent, launches, tuple([_unbundled(hop, merged.bundles, sizes) for hop in hops]))
+    direct = _search(source, target, sizes, None, may_permute)
     regained = [a for hop in direct.hops if hop.kind == ALL_GATHER for a in hop.axes if target[a] is not None]
     if not regained:
         return direct
@@ -82,66 +85,108 @@ def _depth(split: Split) -> int:
     return split.outer
 
 
-@functools.lru_cache(maxsize=1 << 17)
 def renumbered(source: Layout, target: Layout, shape: Shape) -> tuple[Layout, Layout, Shape]:
     """A pair whose route costs the same. With dimensions renumbered, far more pairs share one search."""
-    numbers: dict[int, int] = {}
-    source, target = (
-        tuple(Split(numbers.setdefault(p.dim, len(numbers)), p.outer) if isinstance(p, Split) else p for p in layout)
-        for layout in (source, target)
-    )
-    others = sorted({size for dim, size in enumerate(shape) if dim not in numbers})
-    matters = any(map(_slides, source, target))
-    return source, target, (*(shape[dim] * matters for dim in numbers), *others)
+    source, dims = _numbered(source, ())
+    target, dims = _numbered(target, dims)
+    return source, target, _renumbered_shape(shape, dims, _any_slides(source, target))
 
 
-def _bundles(source: Layout, target: Layout, sizes: Sizes) -> list[list[int]]:
+@functools.lru_cache(maxsize=1 << 16)
+def _numbered(layout: Layout, earlier: tuple[int, ...]) -> tuple[Layout, tuple[int, ...]]:
+    """Numbers the split dimensions as they come, after the `earlier` ones, and lists them all in that order."""
+    dims = tuple(dict.fromkeys([*earlier, *(p.dim for p in layout if isinstance(p, Split))]))
+    return tuple([Split(dims.index(p.dim), p.outer) if isinstance(p, Split) else p for p in layout]), dims
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _any_slides(source: Layout, target: Layout) -> bool:
+    return any(map(_slides, source, target))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _renumbered_shape(shape: Shape, dims: tuple[int, ...], slides: bool) -> Shape:
+    """The sizes of the split `dims` matter only if an axis slides."""
+    others = sorted({size for dim, size in enumerate(shape) if dim not in dims})
+    return (*(shape[dim] if slides else 0 for dim in dims), *others)
+
+
+class _Merged(NamedTuple):
+    """A pair of layouts on a mesh that has one axis for each bundle of another's."""
+
+    bundles: tuple[Axes, ...]
+    source: Layout
+    target: Layout
+    sizes: Sizes
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _merged(source: Layout, target: Layout, sizes: Sizes) -> _Merged | None:
     """On a mesh of many axes, those that lie side by side in both layouts are moved as one, major first."""
-
-    def follows(axis: int, last: int) -> bool:
-        return all(layout[axis] == _next_digit(layout[last], sizes[last]) for layout in (source, target))
-
     if len(sizes) <= _FEW_AXES:
-        return [[axis] for axis in range(len(sizes))]
-    bundles: list[list[int]] = []
-    for axis in dict.fromkeys([*(axis for _, axis in splits(source) + splits(target)), *range(len(sizes))]):
-        if before := next((axes for axes in bundles if follows(axis, axes[-1])), None):
-            before.append(axis)
+        return None
+    bundles: list[Axes] = []
+    continuations: list[tuple[Placement, Placement]] = []
+    for axis in dict.fromkeys([*[axis for _, axis in splits(source) + splits(target)], *range(len(sizes))]):
+        own = now, goal = source[axis], target[axis]
+        continuation = _next_digit(now, sizes[axis]), _next_digit(goal, sizes[axis])
+        if own in continuations:
+            i = continuations.index(own)
+            bundles[i], continuations[i] = (*bundles[i], axis), continuation
         else:
-            bundles.append([axis])
-    return bundles
+            bundles.append((axis,))
+            continuations.append(continuation)
+    if len(bundles) == len(sizes):
+        return None
+    source, target = tuple([source[axes[0]] for axes in bundles]), tuple([target[axes[0]] for axes in bundles])
+    return _Merged(tuple(bundles), source, target, _merged_sizes(tuple(bundles), sizes))
 
 
+@functools.lru_cache(maxsize=1 << 12)
+def _merged_sizes(bundles: tuple[Axes, ...], sizes: Sizes) -> Sizes:
+    return tuple(math.prod(sizes[axis] for axis in axes) for axes in bundles)
+
+
+@functools.lru_cache(maxsize=1 << 12)
 def _next_digit(placement: Placement, size: int) -> Placement:
     return Split(placement.dim, placement.outer * size) if isinstance(placement, Split) else placement
 
 
-def _unbundled(hop: Hop, bundles: list[list[int]], sizes: Sizes) -> Hop:
+@functools.lru_cache(maxsize=1 << 16)
+def _unbundled(hop: Hop, bundles: tuple[Axes, ...], sizes: Sizes) -> Hop:
     layout = {}
     for placement, axes in zip(hop.layout, bundles):
         for axis in axes:
             layout[axis], placement = placement, _next_digit(placement, sizes[axis])
-    axes = sorted(axis for number in hop.axes for axis in bundles[number])
-    return Hop(hop.kind, tuple(axes), tuple(layout[axis] for axis in range(len(sizes))), hop.sent)
+    moved = sorted(axis for number in hop.axes for axis in bundles[number])
+    return Hop(hop.kind, tuple(moved), tuple(layout[axis] for axis in range(len(sizes))), hop.sent)
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def _in_order(source: Layout, target: Layout, sizes: Sizes) -> Route | None:
     """The route on which each axis goes straight to its goal, or None if one is in another's way.
 
     Hops that shrink the tensor come first and gathers last, so no other route sends less.
     """
+    by_kind: dict[str | None, Changes] = {}
+    for axis, (now, goal) in enumerate(zip(source, target)):
+        if now != goal:
+            kind = _direct_kind(now, goal)
+            by_kind[kind] = (*by_kind.get(kind, ()), (axis, goal))
+    if None in by_kind:
+        return None
     layout, hops = source, []
-    for kind in _ORDER:
-        changes = [(axis, goal) for axis, goal in enumerate(target) if _direct_kind(layout[axis], goal) == kind]
-        for chosen in ([change] for change in changes) if kind in (SLICE, DEFER) else [changes][: len(changes)]:
-            if (hop := hop_to(kind, layout, chosen, sizes)) is None:
+    for kind in filter(by_kind.__contains__, _ORDER):
+        for changes in [(change,) for change in by_kind[kind]] if kind in (SLICE, DEFER) else [by_kind[kind]]:
+            if (hop := hop_to(kind, layout, changes, sizes)) is None:
                 return None
             hops.append(hop)
             layout = hop.layout
     sent = [hop.sent for hop in hops if hop.sent]
-    return Route(sum(sent), len(sent), tuple(hops)) if layout == target else None
+    return Route(sum(sent), len(sent), tuple(hops))
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def _direct_kind(now: Placement, goal: Placement) -> str | None:
     """The one hop that takes an axis from `now` to `goal`, if there is one."""
     if now == goal:
@@ -155,19 +200,15 @@ def _direct_kind(now: Placement, goal: Placement) -> str | None:
     return ALL_TO_ALL if isinstance(now, Split) else REDUCE_SCATTER if now == Partial.SUM else None
 
 
-def hop_to(kind: str, layout: Layout, changes: Sequence[tuple[int, Placement]], sizes: Sizes) -> Hop | None:
-    """Returns None if a new split would lie on digits that are still taken, or if two reductions would mix."""
-    return _hop_to(kind, layout, tuple(changes), sizes)
-
-
 @functools.lru_cache(maxsize=1 << 17)
-def _hop_to(kind: str, layout: Layout, changes: tuple[tuple[int, Placement], ...], sizes: Sizes) -> Hop | None:
-    after, axes = with_placements(layout, changes), tuple(axis for axis, _ in changes)
-    if not nests([*splits(layout), *((goal, axis) for axis, goal in changes if isinstance(goal, Split))], sizes):
+def hop_to(kind: str, layout: Layout, changes: Changes, sizes: Sizes) -> Hop | None:
+    """Returns None if a new split would lie on digits that are still taken, or if two reductions would mix."""
+    if not nests([*splits(layout), *[(goal, axis) for axis, goal in changes if isinstance(goal, Split)]], sizes):
         return None
+    after, axes = with_placements(layout, changes), tuple([axis for axis, _ in changes])
     if kind in (SLICE, DEFER):
         return Hop(kind, axes, after, 0.0) if is_valid(after, sizes) else None
-    rate = sent_per_byte(kind, math.prod(sizes[axis] for axis in axes))
+    rate = sent_per_byte(kind, math.prod([sizes[axis] for axis in axes]))
     return Hop(kind, axes, after, rate / shard_count(layout, sizes))
 
 
@@ -176,7 +217,7 @@ def _search(source: Layout, target: Layout, sizes: Sizes, spare: tuple[int, Spli
     """Dijkstra's algorithm on bytes, then launches."""
     order = itertools.count()
     queue: list[tuple[float, int, int, float, Layout, tuple[Hop, ...]]] = [(0.0, 0, next(order), 0.0, source, ())]
-    seen = set()
+    seen, most = set(), math.inf
     while True:
         _, launches, _, sent, layout, hops = heapq.heappop(queue)
         if layout == target:
@@ -185,43 +226,50 @@ def _search(source: Layout, target: Layout, sizes: Sizes, spare: tuple[int, Spli
             continue
         seen.add(layout)
         for hop in _hops(layout, target, sizes, spare):
-            if hop.layout not in seen and (may_permute or hop.kind != PERMUTE):
-                total = sent + hop.sent
-                rank = (round(total, 12), launches + (hop.sent > 0), next(order))  # Rounding lets launches break ties.
-                heapq.heappush(queue, (*rank, total, hop.layout, (*hops, hop)))
+            total = sent + hop.sent
+            if total > most or hop.layout in seen or (hop.kind == PERMUTE and not may_permute):
+                continue
+            if hop.layout == target:  # Whatever plainly sends more than this can be left out from now on.
+                most = total + 1e-11
+            rounded = round(total, 12)  # Rounding lets launches break ties.
+            heapq.heappush(queue, (rounded, launches + (hop.sent > 0), next(order), total, hop.layout, (*hops, hop)))
 
 
-def _hops(layout: Layout, target: Layout, sizes: Sizes, spare: tuple[int, Split] | None) -> Iterator[Hop]:
+@functools.lru_cache(maxsize=1 << 16)
+def _hops(layout: Layout, target: Layout, sizes: Sizes, spare: tuple[int, Split] | None) -> tuple[Hop, ...]:
     """The hops worth trying from `layout`: each kind, along each subset of the axes that can take it."""
-    moved = tuple(axis for axis, (now, goal) in enumerate(zip(layout, target)) if now != goal)
-    for axis in (axis for axis in moved if layout[axis] is None):
-        if hop := hop_to(SLICE if isinstance(target[axis], Split) else DEFER, layout, [(axis, target[axis])], sizes):
-            yield hop  # A free hop only ever makes the later ones cheaper, so nothing else is tried first.
-            return
-    for kind, changes in _changes(layout, target, moved, sizes):
-        if hop := hop_to(kind, layout, changes, sizes):
-            yield hop
-    is_split = spare and spare[0] in moved and isinstance(layout[spare[0]], Split) and layout[spare[0]] != spare[1]
-    if spare and is_split and (hop := hop_to(ALL_TO_ALL, layout, [spare], sizes)):
-        yield hop
-    is_settled = not any(isinstance(side[axis], Partial) for side in (layout, target) for axis in moved)
-    if is_settled and _digits(layout, sizes) == _digits(target, sizes):
-        yield Hop(PERMUTE, moved, target, 1 / shard_count(layout, sizes))
+    moved = tuple([axis for axis, now in enumerate(layout) if now != target[axis]])
+    for axis in moved:
+        kind = SLICE if isinstance(target[axis], Split) else DEFER
+        if layout[axis] is None and (hop := hop_to(kind, layout, ((axis, target[axis]),), sizes)):
+            return (hop,)  # A free hop only ever makes the later ones cheaper, so nothing else is tried first.
+    hops = [hop_to(kind, layout, changes, sizes) for kind, changes in _changes(layout, target, moved, sizes)]
+    if spare and spare[0] in moved and isinstance(layout[spare[0]], Split) and layout[spare[0]] != spare[1]:
+        hops.append(hop_to(ALL_TO_ALL, layout, (spare,), sizes))
+    has_same_shards = _digits(layout, sizes) == _digits(target, sizes)
+    if has_same_shards and not any(isinstance(side[axis], Partial) for side in (layout, target) for axis in moved):
+        hops.append(Hop(PERMUTE, moved, target, 1 / shard_count(layout, sizes)))
+    return tuple(filter(None, hops))
 
 
-def _changes(layout: Layout, target: Layout, moved: Axes, sizes: Sizes) -> Iterator[tuple[str, list[Any]]]:
+def _changes(layout: Layout, target: Layout, moved: Axes, sizes: Sizes) -> Iterator[tuple[str, Changes]]:
     """An axis may go straight to its goal; or it may be replicated first, to get out of another's way."""
     direct: dict[str, list[tuple[int, Placement]]] = {}
     undone: dict[str, list[tuple[int, Placement]]] = {}
-    for axis in (axis for axis in moved if layout[axis] is not None):
-        undone.setdefault(cast(str, _direct_kind(layout[axis], None)), []).append((axis, None))
-        if (kind := _direct_kind(layout[axis], target[axis])) and hop_to(kind, layout, [(axis, target[axis])], sizes):
-            direct.setdefault(kind, []).append((axis, target[axis]))
+    for axis in moved:
+        now, goal = layout[axis], target[axis]
+        if now is None:
+            continue
+        undone.setdefault(cast(str, _direct_kind(now, None)), []).append((axis, None))
+        if (kind := _direct_kind(now, goal)) and hop_to(kind, layout, ((axis, goal),), sizes):
+            direct.setdefault(kind, []).append((axis, goal))
     for kind, changes in (*direct.items(), *undone.items()):
-        subsets = (itertools.combinations(changes, count) for count in range(1, len(changes) + 1))
-        yield from ((kind, list(chosen)) for chosen in itertools.chain.from_iterable(subsets))
+        for count in range(1, len(changes) + 1):
+            for chosen in itertools.combinations(changes, count):
+                yield kind, chosen
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def _digits(layout: Layout, sizes: Sizes) -> list[tuple[int, int, int]]:
     """The split runs of each dimension, whichever axes hold them."""
     runs: list[tuple[int, int, int]] = []

@@ -9,9 +9,12 @@ import numpy as np
 from meshpar.pictures.markup import Markup, tag
 from meshpar.pictures.panels import SINGLE, Axis, panels, rank_colour
 
+TIMES = "\N{MULTIPLICATION SIGN}"
 
-def mesh_text(names: Sequence[str], shape: Sequence[int]) -> str:
-    return " \N{MULTIPLICATION SIGN} ".join(f"{name}={size}" for name, size in zip(names, shape))
+
+def mesh_text(names: Sequence[str], shape: Sequence[int], times: str = "x") -> str:
+    """Plain text keeps to ASCII, and a page gives `TIMES`."""
+    return f" {times} ".join(f"{name}={size}" for name, size in zip(names, shape))
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:
@@ -25,7 +28,7 @@ def mesh_picture(ranks: np.ndarray, names: Sequence[str]) -> Markup:
         rank = int(ranks[at[-ranks.ndim :]])
         return tag("td.rank", rank, style=rank_colour(rank))
 
-    caption = tag("figcaption", tag("b", mesh_text(names, ranks.shape)), f" · {counted(ranks.size, 'rank')}")
+    caption = tag("figcaption", tag("b", mesh_text(names, ranks.shape, TIMES)), f" · {counted(ranks.size, 'rank')}")
     return tag("figure", caption, panels(axes, cell, 16))
 
 

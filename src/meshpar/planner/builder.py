@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from meshpar.analysis.strategy_graph import Node
 from meshpar.graph.ir import Block, Op, Value
 from meshpar.graph.ports import OUTSIDE, End, is_mpmd
-from meshpar.layout.layout import Layout, Partial, Split
+from meshpar.layout.layout import Layout, Partial, Split, partial_axes
 from meshpar.layout.traffic import ALL_GATHER
 from meshpar.planner.sharding.solution import Solution
 from meshpar.program import Buffer, Instruction, Program, Reshard, Run
@@ -66,19 +66,24 @@ class _Builder:
         return Program(params, self._instructions, [self._fetch(reader) for reader in readers])
 
     def _define(self, value: Value) -> Buffer:
-        self._buffers[value] = [Buffer(value, self._solution.written(value))]
-        return self._buffers[value][0]
+        return self._define_in(value, self._solution.written(value))
+
+    def _define_in(self, value: Value, layout: Layout) -> Buffer:
+        buffer = Buffer(value, layout)
+        self._buffers[value] = [buffer]
+        return buffer
 
     def _cotangent(self, op: Op) -> Buffer | None:
         made = (v for v in op.inputs if v not in self._regathered and v.producer and v.producer.site.is_backward)
         return next((self._buffers[value][0] for value in made), None)
 
     def _operands(self, op: Op, readers: Sequence[Reader]) -> list[Buffer]:
-        again = [pair for pair in zip(op.inputs, readers) if pair[0] in self._regathered and op.site.is_backward]
-        if again and (cotangent := self._cotangent(op)):
-            for value, reader in again:
-                self._gather_again(value, reader, cotangent)
-        return list(map(self._fetch, readers))
+        is_any_regathered = not self._regathered.keys().isdisjoint(op.inputs)
+        if is_any_regathered and op.site.is_backward and (cotangent := self._cotangent(op)):
+            for value, reader in zip(op.inputs, readers):
+                if value in self._regathered:
+                    self._gather_again(value, reader, cotangent)
+        return [self._fetch(reader) for reader in readers]
 
     def _gather_again(self, value: Value, reader: Reader, cotangent: Buffer) -> None:
         """The gather waits for the cotangent before its reader's, so that it runs beside the matmuls on that one."""
@@ -100,9 +105,10 @@ class _Builder:
     def _run(self, op: Op) -> Run:
         (node,) = self._solution.graph.of_op[op]
         operands = self._operands(op, [(node, i) for i in range(len(op.inputs))])
-        local, results = self._solution.locals[node], list(map(self._define, op.outputs))
+        local, strategy = self._solution.locals[node], self._solution.chosen[node]
+        results = [self._define_in(value, layout) for value, layout in zip(op.outputs, strategy.writes)]
         body = _unsplit(node.rule.body(local), Rules()) if node.rule.body else None
-        sent = [(transfer, op.site) for transfer in self._solution.chosen[node].transfers]
+        sent = [(transfer, op.site) for transfer in strategy.transfers]
         run = Run(local.op, operands, results, node.rule, local.choices, sent, flops=local.flops, body=body)
         run.implementation, run.scratch = local.implementation, round(local.scratch)
         return run
@@ -114,8 +120,7 @@ class _Builder:
         operands = self._operands(op, [readers[End(OUTSIDE, i)] for i in range(len(op.inputs))])
         run = Run(op, operands, list(map(self._define, op.outputs)))
         for r, block in enumerate(op.regions):
-            builder = _Builder(solution, self._regathered, self._needed_by)
-            run.regions.append(builder.build(block, [readers[End(r, i)] for i in range(len(block.results))]))
+            run.regions.append(self._region(block, [readers[End(r, i)] for i in range(len(block.results))]))
         if is_mpmd(op):
             run.footprint = footprint = op.params["footprint"](run, solution.costs.cost_model)
             run.transfers = [
@@ -124,11 +129,21 @@ class _Builder:
             ]
         return run
 
+    def _region(self, block: Block, readers: Sequence[Reader]) -> Program:
+        """Only values outside all regions are gathered again, so every program of a solution has the same regions."""
+        regions = self._solution.regions
+        if block not in regions:
+            needed_by: dict[Reshard, Node] = {}
+            regions[block] = _Builder(self._solution, {}, needed_by).build(block, readers), needed_by
+        program, needed_by = regions[block]
+        self._needed_by.update(needed_by)
+        return program
+
     def _shrink(self, value: Value) -> None:
         """Finishes a reduction where it arises, if all readers want that, so that the parts are not held."""
         solution, written = self._solution, self._buffers[value][0].layout
         readers = solution.graph.readers.get(value, ())
-        if len(readers) == 1 and any(isinstance(placement, Partial) for placement in written):
+        if len(readers) == 1 and partial_axes(written):
             wanted = solution.chosen[readers[0][0]].reads[readers[0][1]]
             gathers = (hop for hop in solution.costs.hops(value, written, wanted) if hop.kind == ALL_GATHER)
             if not any(isinstance(written[axis], Split) for hop in gathers for axis in hop.axes):
@@ -147,8 +162,8 @@ class _Builder:
 
     def _cheapest(self, value: Value, layout: Layout) -> tuple[float, Buffer]:
         costs, axis = self._solution.costs, self._solution.costs.grid.microbatch_axis
-        usable = (c for c in self._buffers[value] if axis is None or c.layout[axis] in (None, layout[axis]))
-        costed = ((costs.reshard(value, buffer.layout, layout), buffer) for buffer in usable)
+        usable = [c for c in self._buffers[value] if axis is None or c.layout[axis] in (None, layout[axis])]
+        costed = [(costs.reshard(value, buffer.layout, layout), buffer) for buffer in usable]
         return min(costed, key=lambda pair: (pair[0], pair[1].layout != layout))
 
     def _reshard(self, value: Value, layout: Layout, reader: Node, after: Buffer | None) -> Buffer:

@@ -10,6 +10,7 @@ from meshpar.planner.memory.fitting import Fitting, holding_ports
 from meshpar.planner.memory.regather import (
     FORBIDDEN_BYTE,
     Wishes,
+    gathered_weights,
     held_prices,
     is_much_gathered,
     regather_wishes,
@@ -31,8 +32,8 @@ def complete(
     excluded: frozenset[str] = frozenset(),
     bounds: Bounds = Bounds(),  # noqa: B008
 ) -> Completion:
-    block, boundary, graph, grid = step.block, step.boundary, step.graph, step.grid
-    candidates, weights = candidates_for(graph, grid, hardware), regather_wishes(graph)
+    block, boundary, graph = step.block, step.boundary, step.graph
+    candidates, weights = candidates_for(step, hardware), regather_wishes(graph)
     candidates.excluded = excluded
     if hardware is None:
         completion = _least_sent(block, candidates, weights, bounds)
@@ -60,6 +61,8 @@ def _least_sent(block: Block, candidates: Candidates, weights: Wishes, bounds: B
     if too_large := too_large_to_keep(solution):
         solution = choose(costs, dict.fromkeys(too_large, FORBIDDEN_BYTE) | held, bounds)
     completion = written_out(block, candidates, solution, {})
+    if not gathered_weights(completion.program, weights, grid):
+        return completion
     peak = max(liveness(completion.program, grid.sizes).timeline, default=0)
     again = worth_gathering_again(completion.program, weights, peak, grid)
     return written_out(block, candidates, solution, dict.fromkeys(again)) if again else completion

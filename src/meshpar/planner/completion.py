@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from meshpar.analysis.strategy_graph import Boundary, Node
+from meshpar.cost.estimate import Estimate
 from meshpar.graph.ir import Block
 from meshpar.layout.grid import Grid
 from meshpar.planner.builder import Regathered, build_program
@@ -20,6 +21,8 @@ class Completion:
     regathered: Regathered
     needed_by: dict[Reshard, Node]
     """The first node that needs each reshard."""
+    chosen_by: Estimate | None = None
+    """With hardware, the estimate that the program had when it was chosen."""
 
     def reused(self, boundary: Boundary) -> frozenset[Buffer]:
         """The results that overwrite a donated argument."""

@@ -7,7 +7,7 @@ from meshpar.cost.traffic import CollectiveGroup
 from meshpar.layout import dist_attr
 from meshpar.pictures.area import Stretch, area_picture
 from meshpar.pictures.markup import Markup, fragment, key, page, tag
-from meshpar.pictures.ranks import counted, mesh_text
+from meshpar.pictures.ranks import TIMES, counted, mesh_text
 from meshpar.pipeline.schedule import actions, schedule
 from meshpar.program import Run
 from meshpar.report import listing, tree
@@ -27,7 +27,7 @@ _TIMES = "\N{MULTIPLICATION SIGN}"
 
 def _title(summary: Summary) -> str:
     mesh = summary.grid.mesh
-    return f"{summary.planned.traced.name} on {mesh_text(mesh.dim_names, mesh.shape)}"
+    return f"{summary.planned.traced.name} on {mesh_text(mesh.dim_names, mesh.shape, TIMES)}"
 
 
 def document(summary: Summary, chosen: list[Selected], advice: list[Advice]) -> str:

@@ -23,8 +23,8 @@ from meshpar.runtime.executable import argument_shardings
 class Plan:
     """`step.plan(*args)` gives one. Figures are per device and step. `shardings`, `place` and `create` need devices."""
 
-    def __init__(self, planned: Planned) -> None:
-        self._planned, self._summary = planned, Summary(planned)
+    def __init__(self, planned: Planned, summary: Summary | None = None) -> None:
+        self._planned, self._summary = planned, summary or Summary(planned)
 
     def _like_arguments(self, leaves: list[Any]) -> tuple[Any, ...]:
         call = self._planned.call

@@ -30,8 +30,8 @@ class Summary(Estimate):
     """The estimate, and what is needed to explain it."""
 
     def __init__(self, planned: Planned) -> None:
-        program, reused = planned.completion.program, planned.completion.reused(planned.boundary)
-        super().__init__(program, planned.completion.grid, reused, planned.config.hardware, planned.line)
+        done, hardware = planned.completion, planned.config.hardware
+        super().__init__(done.program, done.grid, done.reused(planned.boundary), hardware, planned.line, done.chosen_by)
         self.planned = planned
 
     @cached_property

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from meshpar.pictures.ranks import counted
+from meshpar.pictures.ranks import counted, mesh_text
 from meshpar.pictures.terminal import one_line
 from meshpar.pipeline.schedule import actions, schedule
 from meshpar.report import listing, tree
@@ -65,7 +65,7 @@ def _wrapped(text: Text, console: Console, width: int, indent: str) -> list[Text
 
 def _verdict(summary: Summary) -> Iterator[Text]:
     mesh = summary.grid.mesh
-    axes = " x ".join(f"{name}={size}" for name, size in zip(mesh.dim_names, mesh.shape))
+    axes = mesh_text(mesh.dim_names, mesh.shape)
     kinds = ", ".join(f"{kind} {in_bytes(size)}" for kind, size in summary.memory_by_kind.items())
     mean = ", as a mean over the pipeline's ranks" * bool(summary.grid.mpmd)
     title = _text(

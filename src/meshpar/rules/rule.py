@@ -19,6 +19,7 @@ from meshpar.graph.evaluate import evaluate
 from meshpar.graph.ir import Block, Op, Value
 from meshpar.layout.grid import Axes, Grid, Shape
 from meshpar.layout.layout import Choice, Layout, Partial, Placement, Split, SplitFactor, axes_on, local_shape
+from meshpar.layout.traffic import Transfer
 from meshpar.mesh import ProcessMesh
 from meshpar.spmd.count import trace_on_device
 from meshpar.spmd.device import Device, holds, zero_bits
@@ -26,6 +27,8 @@ from meshpar.spmd.manual import apply_on
 
 Dims = tuple[tuple[int, ...], ...]
 """Each dimension of a tensor has these factors, major first."""
+Layouts = tuple[tuple[Layout, ...], tuple[Layout, ...]]
+"""Those of an op's operands, and those of its results."""
 
 ANY_PARTIAL = tuple(Partial)
 _ONE_DEVICE = Device(Grid(ProcessMesh([0])))
@@ -49,11 +52,11 @@ class Local:
     def unsplit(cls, op: Op, rule: Rule) -> Local:
         return cls(op, rule, (), _ONE_DEVICE)
 
-    @cached_property
+    @property
     def operands(self) -> tuple[Layout, ...]:
         return self.rule.layouts(self.choices)[0]
 
-    @cached_property
+    @property
     def results(self) -> tuple[Layout, ...]:
         return self.rule.layouts(self.choices)[1]
 
@@ -65,6 +68,10 @@ class Local:
     @property
     def operand_shapes(self) -> list[Shape]:
         return [local_shape(v.shape, at, self.device.grid.sizes) for v, at in zip(self.op.inputs, self.operands)]
+
+    @property
+    def operand_types(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        return tuple(jax.ShapeDtypeStruct(shape, v.dtype) for shape, v in zip(self.operand_shapes, self.op.inputs))
 
     @property
     def result_shapes(self) -> list[Shape]:
@@ -101,8 +108,7 @@ class Local:
 
     def trace(self) -> Any:
         """The jaxpr of `run`."""
-        shards = [jax.ShapeDtypeStruct(shape, value.dtype) for shape, value in zip(self.operand_shapes, self.op.inputs)]
-        return trace_on_device(self.run, shards, self.device.grid, self.op.site.x64)
+        return trace_on_device(self.run, self.operand_types, self.device.grid, self.op.site.x64)
 
     def shape(self, result: int = 0) -> Shape:
         return local_shape(self.op.outputs[result].shape, self.results[result], self.device.grid.sizes)
@@ -134,6 +140,8 @@ class Implementation(NamedTuple):
 
     name: str
     local: LocalForm
+    transfers: Callable[[Local], tuple[Transfer, ...]]
+    """The collectives in `local`."""
     scratch: Callable[[Local], float]
     """A device holds this many bytes while it runs, beside its operands and results."""
     overlaps: bool = False
@@ -199,10 +207,24 @@ class Rule:
     limit: str | None = None
     """Why meshpar keeps dimensions replicated that the op itself might split, with a fix."""
 
-    def layouts(self, choices: Sequence[Choice]) -> tuple[tuple[Layout, ...], tuple[Layout, ...]]:
+    # Every layer asks the same of a rule, so it keeps its answers. They are not fields, so a copy starts with none.
+
+    @cached_property
+    def _layouts(self) -> dict[tuple[Choice, ...], Layouts]:
+        return {}
+
+    @cached_property
+    def _splits(self) -> dict[tuple[Dims, int, int], Split | None]:
+        return {}
+
+    def layouts(self, choices: Sequence[Choice]) -> Layouts:
         """What the op reads and writes under one choice for each axis."""
-        reads = tuple(tuple(self._read(i, choice) for choice in choices) for i in range(len(self.operands)))
-        return reads, tuple(tuple(self._written(dims, choice) for choice in choices) for dims in self.results)
+        choices = tuple(choices)
+        if (found := self._layouts.get(choices)) is None:
+            reads = tuple([tuple([self._read(i, choice) for choice in choices]) for i in range(len(self.operands))])
+            writes = tuple([tuple([self._written(dims, choice) for choice in choices]) for dims in self.results])
+            found = self._layouts[choices] = reads, writes
+        return found
 
     def idle_axes(self, choices: Sequence[Choice], device: Device) -> Axes:
         """Along these, one device runs the op and the others give zeros, so that its results are partial sums.
@@ -228,6 +250,12 @@ class Rule:
 
     def split_of(self, dims: Dims, factor: int, outer: int) -> Split | None:
         """How a tensor with `dims` lies when an axis splits `factor` at `outer`."""
+        key = dims, factor, outer
+        if key not in self._splits:
+            self._splits[key] = self._find_split(dims, factor, outer)
+        return self._splits[key]
+
+    def _find_split(self, dims: Dims, factor: int, outer: int) -> Split | None:
         for dim, factors in enumerate(dims):
             if factor in factors:
                 return Split(dim, outer * math.prod(self.sizes[major] for major in factors[: factors.index(factor)]))

@@ -14,9 +14,10 @@ from meshpar.hardware.hardware import Hardware
 from meshpar.jit import Request, jit
 from meshpar.mesh import ProcessMesh, as_mesh
 from meshpar.mesh.checks import MOST_RANKS, is_integer
-from meshpar.pictures.ranks import counted
+from meshpar.pictures.ranks import counted, mesh_text
 from meshpar.pipeline.config import Batch, Pipeline, checked_batch
 from meshpar.planned import collector_paused
+from meshpar.report.plan import Plan
 from meshpar.runtime.moving import no_mesh_around
 from meshpar.search.code import jit_call
 from meshpar.search.explore import Exploration, Tried
@@ -74,13 +75,14 @@ def search(
 
 
 def _candidate(fn: Callable[..., Any], tried: Tried, jit_options: Mapping[str, Any]) -> Candidate:
-    config = tried.plan._planned.config
+    config = tried.summary.planned.config
     options: dict[str, Any] = {"specs": tried.specs, "pipeline": config.pipeline, "hardware": config.hardware}
     options |= {name: value for name, value in jit_options.items() if name != "pipeline"}
     step, code = jit(fn, config.mesh, **options), jit_call(fn, config.mesh, options)
     one = tried.parallelism
     kind = (" + ".join(one.kind) or "unsplit") + " + ZeRO-1" * bool(one.state_axes and not one.weight_axes)
-    return Candidate(config.mesh, tried.specs, config.pipeline, tried.plan, step, code, kind)
+    plan = Plan(tried.summary.planned, tried.summary)
+    return Candidate(config.mesh, tried.specs, config.pipeline, plan, step, code, kind, tried.summary)
 
 
 @contextmanager
@@ -99,7 +101,7 @@ def _progress() -> Iterator[Callable[[int, Parallelism], None]]:
 
     def report(number: int, one: Parallelism) -> None:
         if time.monotonic() - start >= _QUIET_SECONDS:
-            axes = " ".join(f"{axis.name}={axis.size}" for axis in one.axes)
+            axes = mesh_text([axis.name for axis in one.axes], [axis.size for axis in one.axes])
             show(f"mp.search: planning layout {number}, {axes}")
 
     try:

@@ -4,7 +4,7 @@ The unit is a node of a strategy graph, which takes a quarter of a millisecond t
 """
 
 from meshpar.planned import Planned
-from meshpar.search.parallelism import Parallelism, Use
+from meshpar.search.parallelism import USES, Parallelism, Use
 from meshpar.search.survey import Survey
 
 _WHOLE = 72_000
@@ -23,7 +23,7 @@ class Budget:
     def share_for(self, one: Parallelism) -> float:
         """A guess, before it is planned."""
         copies = one.size(Use.PIPELINE) * one.looping.virtual_stages - 1 if self._is_scanned else 0
-        routes = _ROUTES * _MORE_ROUTES_AN_AXIS ** len(one.along(*Use))
+        routes = _ROUTES * _MORE_ROUTES_AN_AXIS ** len(one.along(*USES))
         return self._share(self._nodes * (1 + _COPIES_A_STAGE * copies), routes)
 
     def spend(self, planned: Planned) -> None:

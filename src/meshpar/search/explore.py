@@ -10,9 +10,9 @@ from meshpar.annotate.patterns import parse_patterns
 from meshpar.errors import ShardingError
 from meshpar.hardware.hardware import usable_memory
 from meshpar.planned import Config, plan
-from meshpar.report.plan import Plan
+from meshpar.report.summary import Summary
 from meshpar.search.budget import Budget
-from meshpar.search.parallelism import Parallelism, Use
+from meshpar.search.parallelism import USES, Parallelism, Use
 from meshpar.search.rough import Rough, RoughModel
 from meshpar.search.space import Space
 from meshpar.search.specs import Writer, mesh_of, pipeline_of
@@ -34,7 +34,7 @@ _HOPELESS = 1.3
 class Tried(NamedTuple):
     parallelism: Parallelism
     specs: dict[str, Any]
-    plan: Plan
+    summary: Summary
     seconds: float
     memory: float
     fits: bool
@@ -63,7 +63,8 @@ class Exploration:
         self._points, self.considered = list(found), max(self.considered, len(found))
         self._rough = np.log(np.maximum(np.array(list(found.values())).reshape(-1, 2), 1e-12))
         self._surrogate = Surrogate(self._points, self._survey.hardware.domain)
-        self._axes = np.array([len(one.along(*Use)) for one in self._points])
+        self._axes = np.array([len(one.along(*USES)) for one in self._points])
+        self._kinds = [one.kind for one in self._points]
         self._shares = np.array([self._effort.share_for(one) for one in self._points])
         self._open = np.array([one not in self._time_ratios for one in self._points], bool)
 
@@ -105,7 +106,7 @@ class Exploration:
         fastest = math.log(max(min(tried.seconds for tried in self.best.values()), 1e-12))
         hopes = seconds - _OPTIMISM * deviation
         promising = is_open & (hopes < fastest - _SLIGHT_GAIN)
-        others = is_open & np.array([one.kind not in self.best for one in self._points])
+        others = is_open & np.array([kind not in self.best for kind in self._kinds])
         plans_left = min(self._effort.left / (1 - self._effort.left) * self.planned, _MOST_PLANS - self.planned)
         missing = min(_KINDS, (self.planned + plans_left) // 3 + 1) - len(self.best)
         if others.any() and missing > 0 and (not promising.any() or plans_left < missing + 1):
@@ -119,12 +120,12 @@ class Exploration:
         planned = plan(
             survey.traced, Config(mesh, leaves, request.out_specs, pipeline_of(one, survey), survey.hardware)
         )
-        shown = Plan(planned)
-        return Tried(one, specs, shown, shown.step_time or 0.0, shown.peak_memory, bool(shown.fits))
+        summary = Summary(planned)
+        return Tried(one, specs, summary, summary.timeline.seconds, summary.peak_memory, summary.fits)
 
     def _learn(self, tried: Tried, seconds: float, memory: float) -> None:
         one, self.planned = tried.parallelism, self.planned + 1
-        self._effort.spend(tried.plan._planned)
+        self._effort.spend(tried.summary.planned)
         self._time_ratios[one] = max(tried.seconds, 1e-12) / seconds
         if not tried.fits or tried.memory < memory or memory > self._usable:  # Otherwise it may be spending memory.
             self._memory_ratios[one] = max(tried.memory, 1) / memory

@@ -3,7 +3,7 @@
 from meshpar.cost.fusion import local_bytes
 from meshpar.errors import ShardingError
 from meshpar.hardware.hardware import usable_memory
-from meshpar.pictures.ranks import counted
+from meshpar.pictures.ranks import counted, mesh_text
 from meshpar.report.kinds import ACTIVATIONS
 from meshpar.search.explore import Exploration, Tried
 from meshpar.search.parallelism import Use
@@ -14,7 +14,7 @@ _MOST_DOUBLINGS, _LARGE_SHARE = 10, 0.25
 
 
 def no_fit(survey: Survey, exploration: Exploration, smallest: Tried) -> ShardingError:
-    summary = smallest.plan._summary
+    summary = smallest.summary
     mesh, boundary = summary.grid.mesh, summary.planned.boundary
     fixes = []
     if devices := _enough_devices(survey, exploration, smallest):
@@ -28,7 +28,7 @@ def no_fit(survey: Survey, exploration: Exploration, smallest: Tried) -> Shardin
         fixes.append("donate the state with donate_argnums")
     if survey.request.patterns:
         fixes.append("leave out some of your specs")
-    axes = ", ".join(f"{name}={size}" for name, size in zip(mesh.dim_names, mesh.shape))
+    axes = mesh_text(mesh.dim_names, mesh.shape)
     unlooped = f" It cannot run in microbatches: {exploration.no_loop}" * bool(exploration.no_loop)
     return ShardingError(
         f"mp.search at {survey.request.line} found no plan that fits {counted(mesh.size, 'device')}, among "

@@ -1,6 +1,7 @@
 """A point of the search: what each mesh axis splits, how state is stored, and how the batch is looped over."""
 
 import enum
+import functools
 import math
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ class Use(enum.StrEnum):
     TENSOR = "tp"
 
 
+USES = tuple(Use)
 ON_BATCH = (Use.DATA, Use.FSDP, Use.EXPERT)
 ON_EXAMPLES = (*ON_BATCH, Use.CONTEXT)
 
@@ -51,10 +53,10 @@ class Parallelism(NamedTuple):
     """The tensor axes split the batch too, between the matmuls, because it is too large to hold on each."""
 
     def along(self, *uses: Use) -> MeshAxes:
-        return tuple(axis for axis in self.axes if axis.use in uses and axis.size > 1)
+        return _along(self.axes, uses)
 
     def size(self, *uses: Use) -> int:
-        return math.prod(axis.size for axis in self.axes if axis.use in uses)
+        return _size(self.axes, uses)
 
     @property
     def weight_axes(self) -> MeshAxes:
@@ -68,6 +70,24 @@ class Parallelism(NamedTuple):
     @property
     def kind(self) -> tuple[str, ...]:
         """Parallelisms of one kind differ only in sizes, in order, and in details of storage and schedule."""
-        found = ["data"] if self.along(*ON_BATCH) and not self.weight_axes else ["FSDP"] * bool(self.weight_axes)
-        names = {Use.EXPERT: "expert", Use.CONTEXT: "context", Use.TENSOR: "tensor", Use.PIPELINE: "pipeline"}
-        return (*found, *(name for use, name in names.items() if self.along(use)))
+        return _kind(self.axes, bool(self.weight_axes))
+
+
+# Thousands of parallelisms share a few hundred meshes, so these keep their answers.
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _along(axes: MeshAxes, uses: tuple[Use, ...]) -> MeshAxes:
+    return tuple(axis for axis in axes if axis.use in uses and axis.size > 1)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _size(axes: MeshAxes, uses: tuple[Use, ...]) -> int:
+    return math.prod(axis.size for axis in _along(axes, uses))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _kind(axes: MeshAxes, are_weights_split: bool) -> tuple[str, ...]:
+    found = ["FSDP"] if are_weights_split else ["data"] if _along(axes, ON_BATCH) else []
+    names = {Use.EXPERT: "expert", Use.CONTEXT: "context", Use.TENSOR: "tensor", Use.PIPELINE: "pipeline"}
+    return (*found, *(name for use, name in names.items() if _along(axes, (use,))))

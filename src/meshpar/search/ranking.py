@@ -14,6 +14,7 @@ from rich.text import Text
 from meshpar.cost.replay import BUBBLE, COMMUNICATION, COMPUTE
 from meshpar.mesh import ProcessMesh
 from meshpar.pictures.markup import fragment, tag
+from meshpar.pictures.ranks import mesh_text
 from meshpar.pictures.scatter import Dot, scatter_picture
 from meshpar.pictures.terminal import one_line
 from meshpar.pipeline.config import Pipeline
@@ -35,10 +36,7 @@ class Candidate:
     """This is `mp.jit` of the function, as `code` makes it."""
     code: str
     _kind: str = field(repr=False)
-
-    @property
-    def _summary(self) -> Summary:
-        return self.plan._summary
+    _summary: Summary = field(repr=False)
 
     def __repr__(self) -> str:
         return f"# {_seconds(self)} a step, in {in_bytes(self.plan.peak_memory)} a device\n{self.code}"
@@ -114,7 +112,7 @@ def _seconds(one: Candidate) -> str:
 
 
 def _layout(one: Candidate) -> str:
-    parts = [" ".join(f"{name}={size}" for name, size in zip(one.mesh.dim_names, one.mesh.shape))]
+    parts = [mesh_text(one.mesh.dim_names, one.mesh.shape)]
     if pipeline := one.pipeline:
         parts += [f"{pipeline.microbatches} microbatches"] * (pipeline.microbatches > 1)
         parts += [f"{pipeline.virtual_stages} virtual stages"] * (pipeline.virtual_stages > 1)

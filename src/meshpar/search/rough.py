@@ -10,7 +10,7 @@ from meshpar.cost.network import latency_bandwidth_of
 from meshpar.cost.roofline import Roofline
 from meshpar.hardware.hardware import Hardware, chip_of, usable_memory
 from meshpar.layout.traffic import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, sent_per_byte
-from meshpar.search.parallelism import ON_BATCH, ON_EXAMPLES, Looping, MeshAxes, MeshAxis, Parallelism, Use
+from meshpar.search.parallelism import ON_BATCH, ON_EXAMPLES, MeshAxes, MeshAxis, Parallelism, Use
 from meshpar.search.totals import Amount, Totals
 
 _ACCUMULATOR_BYTES, _ACCUMULATOR_PASSES = 4, 2.5
@@ -67,36 +67,43 @@ class RoughModel:
             functools.cache(self._find_latency_bandwidth),
             functools.cache(self._find_stages),
         )
-        self._storage = functools.cache(self._find_storage)
+        self._storages, self._roughs = functools.cache(self._find_storage), functools.cache(self._find_rough)
+        self._compute, self._activation_traffic = (
+            functools.cache(self._find_compute),
+            functools.cache(self._find_traffic),
+        )
         self._unsplit = self._storage(Parallelism(())).stored_bytes or 1
 
     def of(self, one: Parallelism) -> Rough:
+        return self._roughs(one)
+
+    def _storage(self, one: Parallelism) -> Storage:
+        return self._storages(one.axes, one.weight_axes, one.state_axes)
+
+    def _find_rough(self, one: Parallelism) -> Rough:
         """An iteration takes one microbatch through all the stages, and a device has `share` of the batch in it."""
         totals, microbatches, ranks = self._totals, one.looping.microbatches, one.size(Use.PIPELINE)
         share = -(-totals.rows // (one.size(*ON_BATCH) * microbatches)) / totals.rows
         share /= ways(totals.positions, one.size(Use.CONTEXT))
-        storage, is_looped = self._storage(one._replace(looping=Looping())), microbatches > 1 or ranks > 1
+        storage, is_looped = self._storage(one), microbatches > 1 or ranks > 1
         memory = self._memory(one, share, storage)
         whole = storage.weights + is_looped * storage.gradients
         is_held = memory + whole * (1 - storage.share) <= self._usable
         held = 1 if is_held else storage.share
-        compute = self._compute(one, share)
+        compute = self._compute(one.size(Use.TENSOR), one.size(Use.EXPERT), share)
         compute += is_looped * _ACCUMULATOR_PASSES * ranks * storage.gradients * held * self._per_byte
         in_iteration = 0 if is_held else ranks * ((1 + totals.trains) * storage.gather + storage.scatter)
         once = storage.reduce + is_held * (storage.gather + storage.scatter)
         if not is_looped:  # Only then can it hide behind the work.
             in_iteration, once = in_iteration + once, 0.0
-        iteration = compute + self._activation_traffic(one, share) + self._exposed(in_iteration, compute)
+        iteration = compute + self._activation_traffic(one.axes, share) + self._exposed(in_iteration, compute)
         once += totals.update * storage.stored_bytes / self._unsplit
         if ranks == 1:
             return Rough(microbatches * iteration + once, memory)
         return Rough(self._ticks(one, share, iteration) + self._delivery(one, storage, held) + once, memory)
 
     def saves_memory(self, one: Parallelism, other: Parallelism) -> bool:
-        stored_bytes, other_bytes = (
-            self._storage(own._replace(looping=Looping())).stored_bytes for own in (one, other)
-        )
-        return stored_bytes < (1 - _SLIGHT_SAVING) * other_bytes
+        return self._storage(one).stored_bytes < (1 - _SLIGHT_SAVING) * self._storage(other).stored_bytes
 
     def _memory(self, one: Parallelism, share: float, storage: Storage) -> float:
         totals, (microbatches, virtual, schedule, by_stack) = self._totals, one.looping
@@ -128,8 +135,8 @@ class RoughModel:
     def _exposed(self, sending: float, compute: float) -> float:
         return sending - self._chip.efficiency.overlap * min(sending, compute)
 
-    def _compute(self, one: Parallelism, share: float) -> float:
-        found, tensor, expert = 0.0, one.size(Use.TENSOR), one.size(Use.EXPERT)
+    def _find_compute(self, tensor: int, expert: int, share: float) -> float:
+        found = 0.0
         for room, compute in self._totals.by_example.items():
             reading = compute.weight_bytes / ways(room.experts, expert) * self._per_byte
             found += (
@@ -138,7 +145,9 @@ class RoughModel:
             found += compute.launches * self._chip.family.launch
         return found
 
-    def _activation_traffic(self, one: Parallelism, share: float) -> float:
+    def _find_traffic(self, axes: MeshAxes, share: float) -> float:
+        """The seconds that activations take to send."""
+        one = Parallelism(axes)
         totals, tensor, context = self._totals, one.size(Use.TENSOR), one.size(Use.CONTEXT)
 
         def seconds(kind: str, use: Use, amount: Amount, scale: float = 1) -> float:
@@ -153,18 +162,20 @@ class RoughModel:
             found += min(gathered + traded / 2, traded if heads % (tensor * context) == 0 else math.inf)
         return found
 
-    def _find_storage(self, one: Parallelism) -> Storage:
-        found, ranks = Storage(), one.size(Use.PIPELINE)
+    def _find_storage(self, axes: MeshAxes, weight_axes: MeshAxes, state_axes: MeshAxes) -> Storage:
+        found, one = Storage(), Parallelism(axes)
+        ranks, tensor, expert = one.size(Use.PIPELINE), one.size(Use.TENSOR), one.size(Use.EXPERT)
+        on_examples = one.along(*ON_EXAMPLES)
         for stored, holding in self._totals.stored.items():
             shape, parts = list(stored.shape), 1
-            for dim, count in ((stored.features, one.size(Use.TENSOR)), (stored.experts, one.size(Use.EXPERT))):
+            for dim, count in ((stored.features, tensor), (stored.experts, expert)):
                 if dim is not None and shape[dim] >= count:
                     shape[dim], parts = -(-shape[dim] // count), parts * count
             shape[:1] = [size // math.gcd(size, ranks) if stored.is_stack else size for size in shape[:1]]
             in_place = one.along(Use.EXPERT) if stored.experts is not None else ()
-            of_state = _dividing(shape, [axis for axis in one.state_axes if axis not in in_place])
-            own = tuple(axis for axis in of_state if axis in one.weight_axes)
-            count, state_count = (math.prod(axis.size for axis in axes) for axes in (own, of_state))
+            of_state = _dividing(shape, [axis for axis in state_axes if axis not in in_place])
+            own = tuple([axis for axis in of_state if axis in weight_axes])
+            count, state_count = math.prod([axis.size for axis in own]), math.prod([axis.size for axis in of_state])
             found.stored_bytes += holding.nbytes / (parts * ranks * (count if stored.is_weight else state_count))
             if not stored.is_weight:
                 continue
@@ -180,7 +191,7 @@ class RoughModel:
             summed = stored.is_trained * (
                 weights + (holding.as_stored / (parts * ranks) if state_count > count else weights)
             )
-            rest = tuple(axis for axis in one.along(*ON_EXAMPLES) if axis not in (*own, *in_place))
+            rest = tuple([axis for axis in on_examples if axis not in own and axis not in in_place])
             found.reduce += self._seconds(
                 ALL_GATHER, one.axes, rest, Amount(summed / count, 1.5 * uses * stored.is_trained)
             )

@@ -1,12 +1,14 @@
 """Corrects the rough figures by the exact plans of similar parallelisms, with a Gaussian process on their ratio."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.spatial.distance import cdist
 
-from meshpar.search.parallelism import Parallelism, Use
+from meshpar.search.parallelism import MeshAxes, Parallelism, Use
 from meshpar.search.rough import inside_domain
 
 _LEAST_SPREAD = 0.06
@@ -17,15 +19,22 @@ _SHARED, _NOISE = 2.5, 0.3
 
 def _features(one: Parallelism, domain: int) -> list[float]:
     """At a distance of 1, two parallelisms tell little of each other."""
-    sizes = {use: math.log2(one.size(use)) for use in Use}
-    inside = dict.fromkeys(Use, 0.0)
-    for axis, count in zip(one.axes, inside_domain(one.axes, domain)):
-        inside[axis.use] += math.log2(count)
-    kinds = [0.8 * (sizes[use] > 0) for use in Use if use is not Use.DATA]
+    kinds, sizes = _mesh_features(one.axes, domain)
     microbatches, virtual, schedule, by_stack = one.looping
     loop = [0.5 * (microbatches > 1), 0.15 * math.log2(microbatches), 0.3 * math.log2(virtual), schedule != "1f1b"]
     storage = [0.5 * bool(one.weight_axes), 0.3 * (one.state_axes != one.weight_axes), 0.5 * by_stack]
-    return [*kinds, *loop, *storage, *(0.15 * size for size in sizes.values()), *(0.1 * n for n in inside.values())]
+    return [*kinds, *loop, *storage, *sizes]
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _mesh_features(axes: MeshAxes, domain: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Which uses the mesh has; and how many devices each has, in all and inside a domain."""
+    sizes = {use: math.log2(Parallelism(axes).size(use)) for use in Use}
+    inside = dict.fromkeys(Use, 0.0)
+    for axis, count in zip(axes, inside_domain(axes, domain)):
+        inside[axis.use] += math.log2(count)
+    kinds = tuple(0.8 * (sizes[use] > 0) for use in Use if use is not Use.DATA)
+    return kinds, (*(0.15 * size for size in sizes.values()), *(0.1 * n for n in inside.values()))
 
 
 class Surrogate:
@@ -46,5 +55,4 @@ class Surrogate:
 
 
 def _covariance(a: NDArray[np.float64], b: NDArray[np.float64]) -> NDArray[np.float64]:
-    distances = np.square(a[:, None] - b[None]).sum(-1)
-    return _SHARED**2 + np.exp(-distances / 2)
+    return _SHARED**2 + np.exp(-cdist(a, b, "sqeuclidean") / 2)

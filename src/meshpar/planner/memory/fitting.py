@@ -192,9 +192,10 @@ class Fitting:
 
     def _written(self, solution: Solution, regathered: Regathered) -> Trial:
         completion = written_out(self.block, self.candidates, solution, regathered)
-        return Trial(
-            completion, Estimate(completion.program, completion.grid, completion.reused(self.boundary), self.hardware)
+        completion.chosen_by = estimate = Estimate(
+            completion.program, completion.grid, completion.reused(self.boundary), self.hardware
         )
+        return Trial(completion, estimate)
 
 
 def _near_least(trials: list[Trial], figure: Callable[[Estimate], float], slack: float) -> list[Trial]:

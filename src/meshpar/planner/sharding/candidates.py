@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Container, Hashable
 from dataclasses import replace
 
+from meshpar.analysis.annotated import AnnotatedStep
+from meshpar.analysis.classes import Classes
 from meshpar.analysis.constraints import Constraint, constraint_of
 from meshpar.analysis.propagate import Mark, Origin, propagate
 from meshpar.analysis.strategy_graph import Kind, Node, StrategyGraph
@@ -38,19 +40,21 @@ def _fewer(choices: list[list[Choice]]) -> list[list[Choice]]:
     return choices
 
 
-def candidates_for(graph: StrategyGraph, grid: Grid, hardware: Hardware | None) -> "Candidates":
+def candidates_for(step: AnnotatedStep, hardware: Hardware | None) -> "Candidates":
     """If an axis can move only in pieces, this starts again with the grid cut."""
-    candidates = Candidates(graph, grid, hardware)
-    return Candidates(graph, grid.cut(candidates.marks.cuts), hardware) if candidates.marks.cuts else candidates
+    candidates = Candidates(step.graph, step.classes, step.grid, hardware)
+    if cuts := candidates.marks.cuts:
+        return Candidates(step.graph, step.classes, step.grid.cut(cuts), hardware)
+    return candidates
 
 
 class Candidates:
-    def __init__(self, graph: StrategyGraph, grid: Grid, hardware: Hardware | None) -> None:
-        self.graph, self.marks = graph, propagate(graph, grid)
+    def __init__(self, graph: StrategyGraph, classes: Classes, grid: Grid, hardware: Hardware | None) -> None:
+        self.graph, self.marks = graph, propagate(graph, grid, classes)
         self._twin: int | None = None
         """If an axis was cut at the edge of a domain, this is its inner piece. The outer one comes just before it."""
         if hardware and (edge := domain_edge(self.marks.grid, hardware)):
-            self.marks = propagate(graph, self.marks.grid.cut([edge]), self.marks.classes)
+            self.marks = propagate(graph, self.marks.grid.cut([edge]), classes)
             self._twin = next(a for a in self.marks.grid.devices if self.marks.grid.span(a).end == edge)
         self.grid = grid = self.marks.grid
         if grid.microbatch_axis is not None:
@@ -62,7 +66,8 @@ class Candidates:
         self._constraints = {
             node: constraint_of(*node.annotated, grid) for node in graph.nodes if node.annotated and not node.manual
         }
-        ops_first = sorted(graph.nodes, key=lambda node: node.kind is not Kind.OP)  # A refusal needs a line.
+        in_shard_maps = [node for node in graph.nodes if node.manual]
+        ops_first = sorted(in_shard_maps, key=lambda node: node.kind is not Kind.OP)  # A refusal needs a line.
         self._manual = {node: self._manual_choices(node, node.manual) for node in ops_first if node.manual}
         self.spreading = Spreading(graph, self.marks, self._constraints)
         self._splits = {node: self._splits_of(node) for node in graph.nodes}
@@ -79,7 +84,7 @@ class Candidates:
             choices = [list(along) for along in self._splits[node]]
             for axis, reduction in sorted(self._passed(node, self._partials)):
                 choices[axis].append(reduction)
-            pinned = tuple((i, found[writer]) for i, writer in self._in_specs_read_by(node))
+            pinned = tuple([(i, found[writer]) for i, writer in self._in_specs_read_by(node)])
             twin = None if node in loose else self._twin_in(choices)
             found[node] = enumerator.of(node, tuple(map(tuple, choices)), pinned, twin, self.only_moving(node))
             if self.excluded and self.has_implementations(node):
@@ -102,7 +107,9 @@ class Candidates:
 
     def only_moving(self, node: Node) -> Axes:
         """The axes that split the node only if they move."""
-        return tuple(axis for axis, own in self.moved.get(node, {}).items() if self._splits[node][axis] == [None, *own])
+        if node not in self.moved:
+            return ()
+        return tuple([axis for axis, own in self.moved[node].items() if self._splits[node][axis] == [None, *own]])
 
     def _twin_in(self, choices: list[list[Choice]]) -> int | None:
         """The inner piece of the cut axis, if each of its choices continues the outer piece's."""
@@ -125,7 +132,7 @@ class Candidates:
     def _in_specs_read_by(self, node: Node) -> list[tuple[int, Node]]:
         if node.kind is not Kind.OP or node.annotated or (node.op and node.op.site.is_backward):
             return []
-        producers = enumerate(value.producer for value in node.reads)
+        producers = enumerate([value.producer for value in node.reads])
         return [
             (i, self.graph.of_op[op][0])
             for i, op in producers
@@ -135,8 +142,10 @@ class Candidates:
     def _splits_of(self, node: Node) -> list[list[Choice]]:
         grid, rule, constraint = self.grid, node.rule, self._constraints.get(node)
         choices: list[list[Choice]] = [[None] for _ in grid.sizes]
-        marks = (self.marks.on.get(number, ()) for number in node.classes)
-        found = [(axis, factor, outer) for factor, own in enumerate(marks) for axis, outer in own]
+        on = self.marks.on
+        found = [
+            (axis, factor, outer) for factor, number in enumerate(node.classes) for axis, outer in on.get(number, ())
+        ]
         if node in self.spreading.on:
             found = [(axis, *choice) for axis, extra in self.spreading.on[node].items() for choice in extra] + found
         for axis, factor, outer in found:
@@ -188,7 +197,7 @@ class Candidates:
     def _passed(self, node: Node, partials: dict[Value, Partials]) -> set[tuple[int, Partial]]:
         """The ways in which a node's operands may be partial, and stay so."""
         constraint, rule = self._constraints.get(node), node.rule
-        if not rule.linear or (constraint is not None and not constraint.may_be_partial):
+        if partials.keys().isdisjoint(node.reads) or (constraint is not None and not constraint.may_be_partial):
             return set()
         fixed = [axis for axis, _ in constraint.splits] if constraint else self._manual.get(node, ())
         given = (partial for i in rule.linear for partial in partials.get(node.reads[i], ()))

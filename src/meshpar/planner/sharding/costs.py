@@ -9,7 +9,8 @@ reader starts from there, so that they share a reshard.
 
 import copy
 import functools
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,6 +76,8 @@ class Costs:
         self.graph, self.offered, self.cost_model, self.grid = graph, offered, cost_model, cost_model.grid
         self._columns: dict[Hashable, Column] = {}
         self._arrays: dict[Hashable, np.ndarray] = {}
+        self._known_costs = defaultdict[Hashable, dict[Layout, float]](dict)
+        self._known_hops = defaultdict[Hashable, dict[tuple[Layout, Layout], tuple[Hop, ...]]](dict)
         self._homes: dict[Value, Column] = {}
         self._edges: list[tuple[int, int, Column, Column, Value]] = []
         number = {node: i for i, node in enumerate(graph.nodes)}
@@ -98,9 +101,13 @@ class Costs:
         problem.own = dict(problem.own)
         for i, node in enumerate(self.graph.nodes):
             if cost := held.get(node):
-                sizes = [held_bytes(node, strategy, self.grid) for strategy in self.offered[node].all]
-                problem.own[i] = problem.own[i] + node.weight * cost * np.array(sizes)
+                problem.own[i] = problem.own[i] + node.weight * cost * self._held(node)
         return problem
+
+    def _held(self, node: Node) -> np.ndarray:
+        if node not in self._arrays:
+            self._arrays[node] = np.array([held_bytes(node, one, self.grid) for one in self.offered[node].all])
+        return self._arrays[node]
 
     @functools.cached_property
     def _without_memory(self) -> Problem:
@@ -126,16 +133,32 @@ class Costs:
         return not (self.grid.mpmd and value in self.graph.in_branch)
 
     def hops(self, value: Value, source: Layout, target: Layout) -> tuple[Hop, ...]:
-        return self.cost_model.hops(value, source, target, self._may_permute(value, source, target))
+        known = self._known_hops[self._likeness(value)]
+        if (hops := known.get((source, target))) is None:
+            may_permute = self._may_permute(value, source, target)
+            hops = known[source, target] = self.cost_model.hops(value, source, target, may_permute)
+        return hops
 
     def reshard(self, value: Value, source: Layout, target: Layout) -> float:
-        if source == target:
-            return 0.0
-        return self.cost_model.of_reshard(value, source, target, self._may_permute(value, source, target))
+        return self._reshards(value, source, (target,))[0]
+
+    def _reshards(self, value: Value, source: Layout, targets: Sequence[Layout]) -> list[float]:
+        known = self._known_costs[self._likeness(value), source]
+        known[source], costs = 0.0, []
+        for target in targets:
+            if (cost := known.get(target)) is None:
+                may_permute = self._may_permute(value, source, target)
+                cost = known[target] = self.cost_model.of_reshard(value, source, target, may_permute)
+            costs.append(cost)
+        return costs
+
+    def _likeness(self, value: Value) -> Hashable:
+        """All that a value's reshards depend on."""
+        return value.shape, value.nbytes, value in self.graph.in_branch
 
     def _own(self, node: Node) -> np.ndarray:
         offered = self.offered[node]
-        key = (offered, node.op and node.op.name, node.weight, *(value.nbytes for value in (*node.reads, *node.writes)))
+        key = (offered, node.op and node.op.name, node.weight, *[value.nbytes for value in node.reads + node.writes])
         if key not in self._arrays:
             own = [_own_cost(node, one, offered.may_repeat, self.cost_model) for one in offered.all]
             self._arrays[key] = node.weight * np.array(own)
@@ -169,9 +192,9 @@ class Costs:
 
     def _matrix(self, source: Column, target: Column, value: Value) -> np.ndarray:
         weight = self.graph.weight[value]
-        key = (source, target, value.shape, value.nbytes, weight, value in self.graph.in_branch)
+        key = (source, target, weight, self._likeness(value))
         matrix = self._arrays.get(key)
         if matrix is None:
-            costs = np.array([[self.reshard(value, a, b) for b in target.distinct] for a in source.distinct])
-            matrix = self._arrays[key] = weight * costs[np.ix_(source.index, target.index)]
+            costs = np.array([self._reshards(value, layout, target.distinct) for layout in source.distinct])
+            matrix = self._arrays[key] = weight * costs.take(source.index, 0).take(target.index, 1)
         return matrix

@@ -1,14 +1,20 @@
 """Each op as a device will run it, once its strategy is chosen. A rule is only a claim, so each is tried here."""
 
-from collections.abc import Hashable, Iterable, Mapping
+import itertools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+
+import jax
+from jax import Array
 
 from meshpar.analysis.strategy_graph import Kind, Node
 from meshpar.errors import ShardingError
+from meshpar.graph.settings import needs_x64
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import splits
 from meshpar.planner.sharding.strategies import Strategy, local_of
 from meshpar.rules import Local
+from meshpar.spmd.count import trace_on_device
 
 
 def locals_of(strategies: Mapping[Node, Strategy], grid: Grid) -> dict[Node, Local]:
@@ -21,8 +27,18 @@ def locals_of(strategies: Mapping[Node, Strategy], grid: Grid) -> dict[Node, Loc
 
 def check(ops: Iterable[Local]) -> None:
     # Ops that are alike share their rule.
-    for local in {(local.rule, local.choices, local.implementation): local for local in ops if local.ways > 1}.values():
-        _check_shapes(local)
+    distinct = {(local.rule, local.choices, local.implementation): local for local in ops}.values()
+    together: dict[bool, list[Local]] = {}
+    for local in distinct:
+        if local.ways == 1 or any(value.dtype is None for value in (*local.op.inputs, *local.op.outputs)):
+            continue
+        if local.rule.check:
+            _check_shapes([local], local.op.site.x64)
+            local.rule.check(local)
+        else:
+            together.setdefault(local.op.site.x64 or needs_x64(local.op.inputs), []).append(local)
+    for x64, group in together.items():
+        _check_shapes(group, x64)
 
 
 def _without_unreadable_residuals(found: Mapping[Node, Local]) -> dict[Node, Local]:
@@ -39,23 +55,37 @@ def _without_unreadable_residuals(found: Mapping[Node, Local]) -> dict[Node, Loc
     return {node: replace(found[node], op=found[node].op.with_params(saving=False)) for node in unlike}
 
 
-def _check_shapes(local: Local) -> None:
+def _check_shapes(group: Sequence[Local], x64: bool) -> None:
+    """The ops share one trace, since starting a trace takes longer than most of them do."""
+    operand_types = [local.operand_types for local in group]
+    distinct = list(dict.fromkeys(itertools.chain.from_iterable(operand_types)))
+
+    def run_all(*shards: Array) -> None:
+        shard_of = dict(zip(distinct, shards))
+        for local, types in zip(group, operand_types):
+            _try(local, [shard_of[one] for one in types])
+
+    trace_on_device(run_all, distinct, group[0].device.grid, x64)
+
+
+def _try(local: Local, operands: Sequence[Array]) -> None:
+    try:
+        made = [jax.typeof(result).shape for result in jax.tree.leaves(local.run(*operands))]
+    except ShardingError:
+        raise
+    except Exception as error:
+        raise _refusal(local, f"that fails with {error!r}") from error
+    if made != local.result_shapes:
+        raise _refusal(local, f"it then gives results {made}, not {local.result_shapes}")
+
+
+def _refusal(local: Local, outcome: str) -> ShardingError:
     op = local.op
-    if any(value.dtype is None for value in (*op.inputs, *op.outputs)):
-        return
     if kernel := op.params.get("kernel"):
         subject, fix = kernel.source.subject, "let it take its sizes from its arguments"
     else:
         subject, fix = str(op), "if it holds its shapes, wrap the function that calls it in mp.shard_op(fn, rule=...)"
-    fix += ", or put `_` in its rule for each dimension that it needs replicated."
-    start = f"{subject} ({op.site.phase} pass): its rule lets a device run it on operands {local.operand_shapes}, but"
-    try:
-        made = [aval.shape for aval in local.trace().out_avals]
-    except ShardingError:
-        raise
-    except Exception as error:
-        raise ShardingError(f"{start} that fails with {error!r}; {fix}") from error
-    if made != local.result_shapes:
-        raise ShardingError(f"{start} it then gives results {made}, not {local.result_shapes}; {fix}")
-    if local.rule.check:
-        local.rule.check(local)
+    return ShardingError(
+        f"{subject} ({op.site.phase} pass): its rule lets a device run it on operands {local.operand_shapes}, but "
+        f"{outcome}; {fix}, or put `_` in its rule for each dimension that it needs replicated."
+    )

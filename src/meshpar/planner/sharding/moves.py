@@ -19,6 +19,7 @@ from typing import NamedTuple
 from meshpar.analysis.constraints import Constraint
 from meshpar.analysis.propagate import Marks
 from meshpar.analysis.strategy_graph import Kind, Node, StrategyGraph
+from meshpar.analysis.weights import weights_of
 from meshpar.cost.model import rough_cost
 from meshpar.graph.ir import Value
 from meshpar.hardware.hardware import Hardware
@@ -59,13 +60,16 @@ def find_moves(
         """The cost of a node's work in a step, if every axis that can split it does."""
         if node.kind is not Kind.OP or node.op is None:
             return 0.0
-        flops, written = Local.unsplit(node.op, node.rule).flops, sum(value.nbytes for value in node.writes)
-        ways = grid.size(axis for axis, along in enumerate(splits[node]) if along != [None])
+        flops = Local.unsplit(node.op, node.rule).flops if node.rule.flops else 0
+        written = sum([value.nbytes for value in node.writes])
+        ways = math.prod([size for size, along in zip(grid.sizes, splits[node]) if along != [None]])
         return node.weight * cost(node.op, flops, written) / ways
 
+    owners = functools.cache(lambda: weights_of(graph, graph.arguments, matmuls=True))
     annotated = {mark.axis for own in marks.on.values() for mark in own}
     for axis in (axis for axis in grid.devices if axis in annotated and axis not in grid.mpmd):
-        _Mover(graph, marks, Openings(graph, splits, constraints, marks, axis), axis, work, moved).move(bool(hardware))
+        openings = Openings(graph, splits, constraints, marks, axis, owners)
+        _Mover(graph, marks, openings, axis, work, moved).move(bool(hardware))
         for node, own in moved.items():
             splits[node][axis] += own.get(axis, ())
     return moved

@@ -4,13 +4,11 @@ What the user named stays the kind of parallelism. So a matmul or a lookup that 
 along a dimension that all of its operands have, and never where that would undo the split of a weight.
 """
 
-import functools
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from meshpar.analysis.constraints import Constraint
 from meshpar.analysis.propagate import Mark, Marks, Origin
 from meshpar.analysis.strategy_graph import Kind, Node, StrategyGraph
-from meshpar.analysis.weights import weights_of
 from meshpar.graph.ir import Value
 from meshpar.layout.layout import Choice, SplitFactor
 
@@ -22,10 +20,18 @@ class Openings:
     """Answers for one axis, from the choices that annotations gave it."""
 
     def __init__(
-        self, graph: StrategyGraph, splits: Splits, constraints: dict[Node, Constraint], marks: Marks, axis: int
+        self,
+        graph: StrategyGraph,
+        splits: Splits,
+        constraints: dict[Node, Constraint],
+        marks: Marks,
+        axis: int,
+        owners: Callable[[], dict[Value, Node]],
     ) -> None:
+        """`owners` gives the argument that each weight is made of. All axes share it, and many never ask."""
         self._graph, self._splits, self._constraints, self._marks, self._axis = graph, splits, constraints, marks, axis
         self._grid = grid = marks.grid
+        self._owners = owners
         annotated = (n.annotated[1] for n, own in constraints.items() if n.annotated and axis in dict(own.splits))
         self._large = max((value.nbytes for value in annotated), default=0) / grid.sizes[axis]
         """An argument or a result of this many bytes is worth keeping split."""
@@ -75,12 +81,14 @@ class Openings:
         if not matmul.rule.heavy or not self.may_move(matmul) or origin in self._origins(matmul):
             return False
         operands = zip(matmul.reads, matmul.rule.operands)
-        return all(v in (split if matmul.rule.split_of(dims, *choice) else self._owners) for v, dims in operands)
+        return all(v in (split if matmul.rule.split_of(dims, *choice) else self._owners()) for v, dims in operands)
 
     def _is_one_of_many(self, node: Node) -> bool:
         """Chunks are many slices of one value. A single slice, as of a table of positions, is no chunk."""
-        readers = (reader for reader, _ in self._graph.readers[node.reads[0]])
-        return _is_slice(node) and sum(one.weight * len(one.writes) for one in readers if _is_slice(one)) > 1
+        if not _is_slice(node):
+            return False
+        readers = self._graph.readers[node.reads[0]]
+        return sum(one.weight * len(one.writes) for one, _ in readers if _is_slice(one)) > 1
 
     def _origins(self, node: Node, but: Container[int] = ()) -> list[Origin | None]:
         on, own = self._marks.on, (choice for choice in self._own(node) if choice.factor not in but)
@@ -139,7 +147,7 @@ class Openings:
 
     def _is_tensor_parallel(self, matmul: Node) -> bool:
         """It multiplies an argument by something else, and splits just one of them or sums over the argument's rows."""
-        owners = {self._owners.get(value) for value in matmul.reads}
+        owners = {self._owners().get(value) for value in matmul.reads}
         by_rows = None in owners and self.only_reduces(matmul)
         return len(owners) > 1 and (by_rows or len(list(self.split_operands(matmul))) < 2)
 
@@ -151,10 +159,6 @@ class Openings:
 
     def _own(self, node: Node) -> list[SplitFactor]:
         return [choice for choice in self._splits[node][self._axis] if isinstance(choice, SplitFactor)]
-
-    @functools.cached_property
-    def _owners(self) -> dict[Value, Node]:
-        return weights_of(self._graph, self._graph.arguments, matmuls=True)
 
 
 def _is_slice(node: Node) -> bool:

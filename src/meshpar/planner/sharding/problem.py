@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+
+
+class EdgeList(NamedTuple):
+    """Each edge once, from its lower variable to its higher."""
+
+    first: np.ndarray
+    second: np.ndarray
+    costs: list[np.ndarray]
 
 
 class Problem:
@@ -45,8 +55,21 @@ class Problem:
         return sum(known, self.own[variable])
 
     def total(self, chosen: dict[int, int]) -> float:
-        pairs = (costs[chosen[a], chosen[b]] for a, edges in self.edges.items() for b, costs in edges.items() if a < b)
-        return math.fsum((*(own[chosen[variable]] for variable, own in self.own.items()), *pairs))
+        terms = [own.item(chosen[variable]) for variable, own in self.own.items()]
+        for a, edges in self.edges.items():
+            terms += [costs.item(chosen[a], chosen[b]) for b, costs in edges.items() if a < b]
+        return math.fsum(terms)
+
+    @property
+    def edge_list(self) -> EdgeList:
+        first, second, matrices = [], [], []
+        for a, edges in self.edges.items():
+            for b, costs in edges.items():
+                if a < b:
+                    first.append(a)
+                    second.append(b)
+                    matrices.append(costs)
+        return EdgeList(np.array(first, np.intp), np.array(second, np.intp), matrices)
 
     @property
     def size(self) -> int:
@@ -60,6 +83,8 @@ class Elimination:
         self.core = Problem([])
         self.core.own, self.core.edges = dict(problem.own), {i: dict(edges) for i, edges in problem.edges.items()}
         self._undo: list[tuple[int, tuple[int, ...] | None, np.ndarray]] = []
+        self._margins: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        """By an array's id. The array is kept too, so that no other can take that id."""
         self._eliminate(deque(self.core.own))
         changed = dict.fromkeys(self.core.own)
         while changed:
@@ -71,8 +96,8 @@ class Elimination:
         """Extends the best options of the core to every variable."""
         chosen = dict(chosen)
         for variable, neighbours, table in reversed(self._undo):
-            place = chosen[variable] if neighbours is None else tuple(chosen[other] for other in neighbours)
-            chosen[variable] = int(table[place])
+            place = chosen[variable] if neighbours is None else tuple([chosen[other] for other in neighbours])
+            chosen[variable] = table.item(place)
         return chosen
 
     def _eliminate(self, queue: deque[int]) -> dict[int, None]:
@@ -96,20 +121,20 @@ class Elimination:
             total = costs[:, None] + first
             if second:
                 total = total[:, :, None] + second[0][1][:, None, :]
-                self.core.add_edge(a, second[0][0], total.min(0))
+                self.core.add_edge(a, second[0][0], np.minimum.reduce(total))
             else:
-                own[a] = own[a] + total.min(0)
+                own[a] = own[a] + np.minimum.reduce(total)
             self._undo.append((variable, tuple(around), total.argmin(0)))
         return touched
 
     def _prune(self, variable: int) -> bool:
         own, edges = self.core.own[variable], self.core.edges[variable]
         margin = own[:, None] - own  # The row's option is dearer than the column's by at least this.
-        for costs in edges.values():
-            margin = margin + (costs[:, None, :] - costs).min(2)
+        for other in edges:
+            margin = margin + self._margin(self.core.edges[other][variable])
         no_better = margin >= 0
-        beaten = (no_better & (~no_better.T | np.tri(len(own), k=-1, dtype=bool))).any(1)
-        if not beaten.any() or beaten.all():
+        beaten = (no_better & (~no_better.T | _below_diagonal(len(own)))).any(1)
+        if np.count_nonzero(beaten) in (0, len(own)):
             return False
         kept = np.flatnonzero(~beaten)
         self.core.own[variable] = own[kept]
@@ -118,3 +143,15 @@ class Elimination:
             self.core.edges[other][variable] = edges[other].T
         self._undo.append((variable, None, kept))
         return True
+
+    def _margin(self, costs: np.ndarray) -> np.ndarray:
+        """For each pair of columns, the least by which the first is dearer in any row. Most edges outlast a round."""
+        if id(costs) not in self._margins:
+            rows = np.ascontiguousarray(costs)
+            self._margins[id(costs)] = costs, np.minimum.reduce(rows[:, :, None] - rows[:, None, :])
+        return self._margins[id(costs)][1]
+
+
+@functools.lru_cache(maxsize=256)
+def _below_diagonal(size: int) -> np.ndarray:
+    return np.tri(size, k=-1, dtype=bool)

@@ -1,15 +1,16 @@
 """What the solver decided, and which op each layout change is for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from meshpar.analysis.strategy_graph import Kind, Node, StrategyGraph
-from meshpar.graph.ir import Value
+from meshpar.graph.ir import Block, Value
 from meshpar.graph.site import NOWHERE, Site
 from meshpar.layout.layout import Layout, Partial
 from meshpar.planner.sharding.costs import Costs
 from meshpar.planner.sharding.locals import locals_of
 from meshpar.planner.sharding.strategies import Strategy
+from meshpar.program import Program, Reshard
 from meshpar.rules import Local
 
 
@@ -21,6 +22,8 @@ class Solution:
     homes: dict[Value, Layout]
     cost: float
     within_bounds: bool
+    regions: dict[Block, tuple[Program, dict[Reshard, Node]]] = field(default_factory=dict, init=False, repr=False)
+    """The regions that have been written out, each with the first node that needs each of its reshards."""
 
     @cached_property
     def locals(self) -> dict[Node, Local]:

@@ -75,9 +75,11 @@ def _solve(problem: Problem, bounds: Bounds, integral: bool = False) -> Chosen |
 
 def _alike(costs: np.ndarray) -> tuple[list[int], np.ndarray]:
     """One of each set of equal rows, and each row's set."""
-    sets: dict[bytes, int] = {}
-    members = np.array([sets.setdefault(row.tobytes(), len(sets)) for row in costs])
-    return np.unique(members, return_index=True)[1].tolist(), members
+    firsts: dict[bytes, int] = {}
+    content, width = costs.tobytes(), costs.shape[1] * costs.itemsize
+    first_alike = [firsts.setdefault(content[i * width : (i + 1) * width], i) for i in range(len(costs))]
+    distinct = list(firsts.values())
+    return distinct, np.array(list(map(distinct.index, first_alike)))
 
 
 def _shares(problem: Problem, bounds: Bounds, integral: bool) -> dict[int, np.ndarray] | None:

@@ -6,6 +6,7 @@ another argument and at anything larger than the leaf. It passes an inner produc
 An argument or a result has no padding, so an axis that does not divide it is placed as a `Spread` would be.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -26,6 +27,7 @@ class Spreading:
         self.origin: dict[tuple[Value, int], Node] = {}
         """The argument from which an axis reached a value."""
         self._graph, self._marks, self._grid, self._constraints = graph, marks, marks.grid, constraints
+        self._most_elements = functools.cache(_most_elements)
         self._reached: dict[tuple[Value, int], list[Split]] = {}
         self._gradients: dict[tuple[int, ...], list[Value]] = {}
         """By shape, the results that come of a backward pass. No flood reaches them across their matmuls."""
@@ -128,17 +130,24 @@ class Spreading:
                         worklist += self._cross(node, value, axis, split, limit)
 
     def _cross(self, node: Node, value: Value, axis: int, split: Split, limit: int) -> list[tuple[Value, Split]]:
-        rule, tensors = node.rule, list(node.tensors())
-        is_new_state = node.kind is Kind.RESULT or not any(read.shape for read in node.reads)  # It may be a stack.
-        if not is_new_state and any(math.prod(other.unpadded_shape) > limit for other, _ in tensors):
+        rule = node.rule
+        if self._most_elements(node) > limit:
             return []
         if axis in self._grid.mpmd and node.in_branch and (not node.crossing or value in self._graph.in_branch):
             return []
-        found = rule.factor_at(next(dims for other, dims in tensors if other is value), split, self._grid.sizes[axis])
+        found = rule.factor_at(node.dims_of(value), split, self._grid.sizes[axis])
         if found is None or found in self.on.get(node, {}).get(axis, ()):
             return []
         self.on.setdefault(node, {}).setdefault(axis, []).append(found)
-        return [(other, at) for other, dims in tensors if (at := rule.split_of(dims, *found)) and other is not value]
+        tensors = node.tensors()
+        return [(other, at) for other, dims in tensors if other is not value and (at := rule.split_of(dims, *found))]
+
+
+def _most_elements(node: Node) -> int:
+    """The size of its largest tensor. New state counts as none, since it may be a stack."""
+    if node.kind is Kind.RESULT or not any(read.shape for read in node.reads):
+        return 0
+    return max([math.prod(value.unpadded_shape) for value in (*node.reads, *node.writes)])
 
 
 def _own(end: Node) -> Value:

@@ -72,12 +72,11 @@ class Enumerator:
         """The `twin` axis chooses together with the one before it. An `optional` axis need not split a matmul."""
         crossing = node.port and node.crossing and (node.crossing, node.port.enters, node.port.chunks)
         key: tuple[Hashable, ...] = (node.rule, node.kind, node.in_branch, crossing, choices, pinned, twin, optional)
-        key += (*(value.dtype for value in node.writes[:1]), bool(node.reads))
-        if key not in self._known:
-            self._known[key] = Strategies(
-                tuple(self._strategies(node, choices, pinned, twin, optional)), bool(optional)
-            )
-        return self._known[key]
+        key += (*[value.dtype for value in node.writes[:1]], bool(node.reads))
+        if (found := self._known.get(key)) is None:
+            strategies = tuple(self._strategies(node, choices, pinned, twin, optional))
+            found = self._known[key] = Strategies(strategies, bool(optional))
+        return found
 
     def _strategies(
         self, node: Node, choices: AxisChoices, pinned: Pinned, twin: int | None, optional: Axes
@@ -151,11 +150,12 @@ class Enumerator:
 
     def _exchanges(self, node: Node, strategy: Strategy) -> tuple[Transfer, ...]:
         """Traces the local form, so that its cost is what it does."""
-        if not (node.rule.local or node.rule.communicates or strategy.implementation) or any(
-            value.dtype is None for value in node.reads
-        ):
+        local = local_of(node, strategy, self._grid)
+        if strategy.implementation:
+            return strategy.implementation.transfers(local)
+        if not (node.rule.local or node.rule.communicates) or any(value.dtype is None for value in node.reads):
             return ()
-        return transfers_in(local_of(node, strategy, self._grid).trace(), self._grid)
+        return transfers_in(local.trace(), self._grid)
 
 
 def _crossed(strategy: Strategy, port: Port, crossing: Crossing, grid: Grid) -> Strategy:

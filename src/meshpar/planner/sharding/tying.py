@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,19 +19,18 @@ def tied(problem: Problem, most: int) -> tuple[Problem, list[int]]:
     Kinds are refined one hop at a time, for as long as there are at most `most` of them.
     """
     numbers: dict[bytes, int] = {}
-    by_id: dict[tuple[int, bool], int] = {}
 
-    def number(array: np.ndarray, flipped: bool = False) -> int:
-        key = (id(array), flipped)
-        if key not in by_id:
+    def numbered(arrays: Sequence[np.ndarray], flipped: bool = False) -> list[int]:
+        """Arrays with equal contents get one number. Most are the same few objects, and each of those is read once."""
+        ids, by_id = list(map(id, arrays)), {}
+        for key, array in dict(zip(ids, arrays)).items():
             content = bytes([flipped, len(array) % 256]) + array.tobytes()
             by_id[key] = numbers.setdefault(content, len(numbers))
-        return by_id[key]
+        return list(map(by_id.__getitem__, ids))
 
-    edges = [(a, b, costs) for a, around in problem.edges.items() for b, costs in around.items() if a < b]
-    first, second = (np.array([edge[side] for edge in edges], np.intp) for side in (0, 1))
-    forth, back = (np.array([number(costs, flipped) for *_, costs in edges], np.uint64) for flipped in (False, True))
-    kinds = np.unique([number(own) for own in problem.own.values()], return_inverse=True)[1]
+    first, second, matrices = problem.edge_list
+    forth, back = (np.array(numbered(matrices, flipped), np.uint64) for flipped in (False, True))
+    kinds = np.unique(numbered(list(problem.own.values())), return_inverse=True)[1]
     for hops in itertools.count():
         seen = _mixed(kinds.astype(np.uint64))
         around = _mixed(seen)
@@ -43,9 +43,9 @@ def tied(problem: Problem, most: int) -> tuple[Problem, list[int]]:
     _, examples, counts = np.unique(kinds, return_index=True, return_counts=True)
     smaller = Problem([problem.own[example] * count for example, count in zip(examples.tolist(), counts.tolist())])
     alike = list(zip(kinds[first].tolist(), kinds[second].tolist(), forth.tolist()))
-    matrices = {key: costs for key, (*_, costs) in zip(alike, edges)}
+    matrix_of = dict(zip(alike, matrices))
     for key, count in Counter(alike).items():
-        smaller.add_edge(key[0], key[1], matrices[key] * count)
+        smaller.add_edge(key[0], key[1], matrix_of[key] * count)
     return smaller, kinds.tolist()
 
 
