@@ -14,6 +14,8 @@ from jax import lax
 import meshpar as mp
 from benchmarks.large_models import LLAMA_8B, LLAMA_70B, Shape, llama
 from helpers import assert_close, normal, plain, shaped
+from meshpar.search.explore import Exploration
+from meshpar.search.rough import RoughModel
 
 grid = mp.ProcessMesh.grid
 H100, SLOW = mp.Hardware("h100"), mp.Hardware("h100", flops=1e9, link=1e8)
@@ -386,3 +388,12 @@ def test_a_last_argument_that_is_not_the_batch():
 def test_a_model_that_needs_its_own_mesh(annotate):
     with pytest.raises(mp.ShardingError, match=r"mp.search at test_search\.py:\d+ is to choose the mesh.*mesh="):
         mp.search(lambda w, x: annotate(x) @ w, shaped(8, 8), shaped(8, 8), devices=4, hardware=H100)
+
+
+def test_the_rough_figures_do_not_depend_on_what_was_asked_before(monkeypatch):
+    explorations, run = [], Exploration.run
+    monkeypatch.setattr(Exploration, "run", lambda self, report: (explorations.append(self), run(self, report)))
+    mp.search(training(mlp_loss), *mlp(64, 512, 2048), devices=16, hardware=SLOW, **DONATED)
+    (exploration,) = explorations
+    for one in exploration._points:
+        assert exploration.model.of(one) == RoughModel(exploration._survey.totals, SLOW).of(one)

@@ -3,6 +3,7 @@
 import cProfile
 import pstats
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax import lax
 import meshpar as mp
 from helpers import shaped
 from meshpar.annotate.patterns import parse_patterns
+from meshpar.cost import model
 from meshpar.layout import route
 from meshpar.planned import Config, plan
 from meshpar.report.plan import Plan
@@ -122,14 +124,15 @@ def test_the_work_of_planning_grows_gently(make, small, large, most):
     assert calls_to_plan(*make(large)) <= most * calls_to_plan(*make(small))
 
 
-def test_annotations_that_clash_on_six_axes_are_not_priced_pair_by_pair():
+def test_annotations_that_clash_on_six_axes_are_not_priced_pair_by_pair(monkeypatch):
     def fn(x):
         x = mp.shard_tensor(jnp.sin(x), [("c", "d"), ("e", "f"), ("a", "b")])
         return mp.shard_tensor(jnp.cos(jnp.tanh(x)), [("e", "a"), ("b", "c"), ("f", "d")])
 
     mesh = mp.ProcessMesh.grid(**dict.fromkeys("abcdef", 2))
     step = mp.jit(fn, mesh, specs={"x": [("a", "f"), ("d", "b"), ("c", "e")]})
-    route._any_slides.cache_clear()
+    costed = mock.Mock(wraps=route.renumbered)
+    monkeypatch.setattr(model, "renumbered", costed)
     with pytest.warns(mp.ShardingWarning, match="one mesh axis at a time"):
         step.plan(shaped(64, 64, 64))
-    assert route._any_slides.cache_info().misses < 2000
+    assert 0 < len({call.args for call in costed.call_args_list}) < 2000

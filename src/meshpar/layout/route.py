@@ -36,7 +36,7 @@ SLICE, DEFER = "slice", "defer"
 _ORDER = (SLICE, REDUCE_SCATTER, ALL_REDUCE, ALL_TO_ALL, ALL_GATHER, DEFER)
 _FEW_AXES = 4
 
-Changes = tuple[tuple[int, Placement], ...]
+NewPlacements = tuple[tuple[int, Placement], ...]
 """Each of these axes takes a new placement."""
 
 
@@ -168,7 +168,7 @@ def _in_order(source: Layout, target: Layout, sizes: Sizes) -> Route | None:
 
     Hops that shrink the tensor come first and gathers last, so no other route sends less.
     """
-    by_kind: dict[str | None, Changes] = {}
+    by_kind: dict[str | None, NewPlacements] = {}
     for axis, (now, goal) in enumerate(zip(source, target)):
         if now != goal:
             kind = _direct_kind(now, goal)
@@ -201,7 +201,7 @@ def _direct_kind(now: Placement, goal: Placement) -> str | None:
 
 
 @functools.lru_cache(maxsize=1 << 17)
-def hop_to(kind: str, layout: Layout, changes: Changes, sizes: Sizes) -> Hop | None:
+def hop_to(kind: str, layout: Layout, changes: NewPlacements, sizes: Sizes) -> Hop | None:
     """Returns None if a new split would lie on digits that are still taken, or if two reductions would mix."""
     if not nests([*splits(layout), *[(goal, axis) for axis, goal in changes if isinstance(goal, Split)]], sizes):
         return None
@@ -252,7 +252,7 @@ def _hops(layout: Layout, target: Layout, sizes: Sizes, spare: tuple[int, Split]
     return tuple(filter(None, hops))
 
 
-def _changes(layout: Layout, target: Layout, moved: Axes, sizes: Sizes) -> Iterator[tuple[str, Changes]]:
+def _changes(layout: Layout, target: Layout, moved: Axes, sizes: Sizes) -> Iterator[tuple[str, NewPlacements]]:
     """An axis may go straight to its goal; or it may be replicated first, to get out of another's way."""
     direct: dict[str, list[tuple[int, Placement]]] = {}
     undone: dict[str, list[tuple[int, Placement]]] = {}

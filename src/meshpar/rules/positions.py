@@ -21,14 +21,14 @@ from meshpar.spmd.device import Device
 
 MOVED = "an all-to-all to heads"
 
-Method = Callable[[Pass, Device, Axes], Contribution]
+Exchange = Callable[[Pass, Device, Axes], Contribution]
 
 
 def along_positions(window: Window, length: int, matmuls: int) -> tuple[Implementation, ...]:
     window = Window(*(None if side is None or side >= length - 1 else side for side in window))
 
-    def implementation(name: str, method: Method, key_blocks: int | None, **facts: Any) -> Implementation:
-        local, transfers = partial(_run, method, window), partial(_transfers, method, window)
+    def implementation(name: str, exchange: Exchange, key_blocks: int | None, **facts: Any) -> Implementation:
+        local, transfers = partial(_run, exchange, window), partial(_transfers, exchange, window)
         return Implementation(name, local, transfers, partial(_held, key_blocks), **facts)
 
     if window.left is None and not window.right:
@@ -42,34 +42,34 @@ def _axes(local: Local) -> Axes:
 
 
 class _Attention(NamedTuple):
-    """One pass by one method, apart from its operands and its mesh."""
+    """One pass and its way to exchange keys, apart from its operands and its mesh."""
 
-    method: Method
+    exchange: Exchange
     is_forward: bool
     options: Options
 
     @classmethod
-    def of(cls, method: Method, window: Window, op: Op) -> Self:
-        return cls(method, op.name == "attention", op.params["options"]._replace(window=window))
+    def of(cls, exchange: Exchange, window: Window, op: Op) -> Self:
+        return cls(exchange, op.name == "attention", op.params["options"]._replace(window=window))
 
     def run(self, device: Device, axes: Axes, *operands: Array) -> list[Array]:
-        if self.method is ring.round_a_ring and device.in_branch:
+        if self.exchange is ring.round_a_ring and device.in_branch:
             raise Unsupported
         own = Pass(operands, self.is_forward, self.options)
-        run = partial(self.method, own, device, axes)
+        run = partial(self.exchange, own, device, axes)
         try:
             return own.results(own.on_even_length(run) if self.options.window == (None, 0) else run())
         except Unfit:
             raise Unsupported from None
 
 
-def _run(method: Method, window: Window, local: Local, *operands: Array) -> list[Array]:
-    return _Attention.of(method, window, local.op).run(local.device, _axes(local), *operands)
+def _run(exchange: Exchange, window: Window, local: Local, *operands: Array) -> list[Array]:
+    return _Attention.of(exchange, window, local.op).run(local.device, _axes(local), *operands)
 
 
-def _transfers(method: Method, window: Window, local: Local) -> tuple[Transfer, ...]:
+def _transfers(exchange: Exchange, window: Window, local: Local) -> tuple[Transfer, ...]:
     """One example is traced, on a mesh of the positions' axes alone, so plans that differ elsewhere share a trace."""
-    attention, axes, device = _Attention.of(method, window, local.op), _axes(local), local.device
+    attention, axes, device = _Attention.of(exchange, window, local.op), _axes(local), local.device
     if attention.options.implementation == "cudnn":  # What it takes depends on the batch and on the machine.
         return transfers_in(local.trace(), device.grid)
     batch, in_mesh_order = local.operand_shapes[0][:-3], sorted(axes)
