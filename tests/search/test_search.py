@@ -14,6 +14,7 @@ from jax import lax
 import meshpar as mp
 from benchmarks.large_models import LLAMA_8B, LLAMA_70B, Shape, llama
 from helpers import assert_close, normal, plain, shaped
+from meshpar.search import budget, explore
 from meshpar.search.explore import Exploration
 from meshpar.search.rough import RoughModel
 
@@ -397,3 +398,9 @@ def test_the_rough_figures_do_not_depend_on_what_was_asked_before(monkeypatch):
     (exploration,) = explorations
     for one in exploration._points:
         assert exploration.model.of(one) == RoughModel(exploration._survey.totals, SLOW).of(one)
+
+
+def test_effort_that_no_gain_needs_goes_to_a_third_kind(monkeypatch):
+    monkeypatch.setattr(budget.Budget, "_share", lambda self, nodes, routes: 0.24)
+    monkeypatch.setattr(explore, "_SLIGHT_GAIN", 0.9)
+    assert len(mp.search(training(mlp_loss), *mlp(64, 16, 64), devices=8, hardware=SLOW, **DONATED)) == 3

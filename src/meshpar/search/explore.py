@@ -26,6 +26,8 @@ _EFFORT_PENALTY = 0.05
 """A plan that would take all the effort must promise this much more."""
 _KINDS = 4
 """The last plans go to other kinds, if there are fewer than these to show."""
+_FEWEST_KINDS = 3
+"""Even a step with effort for few plans shows these, if some is left once nothing promises a gain."""
 _OPTIMISM, _SLIGHT_GAIN = 1.5, 0.002
 _HOPELESS = 1.3
 """Once a plan is known, nothing is planned that seems to need this many times the memory."""
@@ -109,9 +111,16 @@ class Exploration:
         others = is_open & np.array([kind not in self.best for kind in self._kinds])
         plans_left = min(self._effort.left / (1 - self._effort.left) * self.planned, _MOST_PLANS - self.planned)
         missing = min(_KINDS, (self.planned + plans_left) // 3 + 1) - len(self.best)
+        to_show = seconds + _AXIS_PENALTY_TO_SHOW * self._axes
         if others.any() and missing > 0 and (not promising.any() or plans_left < missing + 1):
-            return _least(seconds + _AXIS_PENALTY_TO_SHOW * self._axes, others)
-        return _least(hopes, promising) if promising.any() else None
+            return _least(to_show, others)
+        if promising.any():
+            return _least(hopes, promising)
+        if not others.any() or len(self.best) >= _FEWEST_KINDS:
+            return None
+        # This plan is only to be shown, and a pipeline takes about twice as long to plan.
+        unpipelined = others & np.array([not one.along(Use.PIPELINE) for one in self._points])
+        return _least(to_show, unpipelined if unpipelined.any() else others)
 
     def _planned(self, one: Parallelism) -> Tried:
         survey, request = self._survey, self._survey.request
