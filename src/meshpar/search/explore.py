@@ -10,9 +10,9 @@ from meshpar.annotate.patterns import parse_patterns
 from meshpar.errors import ShardingError
 from meshpar.hardware.hardware import usable_memory
 from meshpar.planned import Config, plan
-from meshpar.report.plan import Plan
+from meshpar.report.summary import Summary
 from meshpar.search.budget import Budget
-from meshpar.search.parallelism import Parallelism, Use
+from meshpar.search.parallelism import USES, Parallelism, Use
 from meshpar.search.rough import Rough, RoughModel
 from meshpar.search.space import Space
 from meshpar.search.specs import Writer, mesh_of, pipeline_of
@@ -26,6 +26,8 @@ _EFFORT_PENALTY = 0.05
 """A plan that would take all the effort must promise this much more."""
 _KINDS = 4
 """The last plans go to other kinds, if there are fewer than these to show."""
+_FEWEST_KINDS = 3
+"""Even a step with effort for few plans shows these, if some is left once nothing promises a gain."""
 _OPTIMISM, _SLIGHT_GAIN = 1.5, 0.002
 _HOPELESS = 1.3
 """Once a plan is known, nothing is planned that seems to need this many times the memory."""
@@ -34,7 +36,7 @@ _HOPELESS = 1.3
 class Tried(NamedTuple):
     parallelism: Parallelism
     specs: dict[str, Any]
-    plan: Plan
+    summary: Summary
     seconds: float
     memory: float
     fits: bool
@@ -63,7 +65,8 @@ class Exploration:
         self._points, self.considered = list(found), max(self.considered, len(found))
         self._rough = np.log(np.maximum(np.array(list(found.values())).reshape(-1, 2), 1e-12))
         self._surrogate = Surrogate(self._points, self._survey.hardware.domain)
-        self._axes = np.array([len(one.along(*Use)) for one in self._points])
+        self._axes = np.array([len(one.along(*USES)) for one in self._points])
+        self._kinds = [one.kind for one in self._points]
         self._shares = np.array([self._effort.share_for(one) for one in self._points])
         self._open = np.array([one not in self._time_ratios for one in self._points], bool)
 
@@ -105,12 +108,19 @@ class Exploration:
         fastest = math.log(max(min(tried.seconds for tried in self.best.values()), 1e-12))
         hopes = seconds - _OPTIMISM * deviation
         promising = is_open & (hopes < fastest - _SLIGHT_GAIN)
-        others = is_open & np.array([one.kind not in self.best for one in self._points])
+        others = is_open & np.array([kind not in self.best for kind in self._kinds])
         plans_left = min(self._effort.left / (1 - self._effort.left) * self.planned, _MOST_PLANS - self.planned)
         missing = min(_KINDS, (self.planned + plans_left) // 3 + 1) - len(self.best)
+        to_show = seconds + _AXIS_PENALTY_TO_SHOW * self._axes
         if others.any() and missing > 0 and (not promising.any() or plans_left < missing + 1):
-            return _least(seconds + _AXIS_PENALTY_TO_SHOW * self._axes, others)
-        return _least(hopes, promising) if promising.any() else None
+            return _least(to_show, others)
+        if promising.any():
+            return _least(hopes, promising)
+        if not others.any() or len(self.best) >= _FEWEST_KINDS:
+            return None
+        # This plan is only to be shown, and a pipeline takes about twice as long to plan.
+        unpipelined = others & np.array([not one.along(Use.PIPELINE) for one in self._points])
+        return _least(to_show, unpipelined if unpipelined.any() else others)
 
     def _planned(self, one: Parallelism) -> Tried:
         survey, request = self._survey, self._survey.request
@@ -119,12 +129,12 @@ class Exploration:
         planned = plan(
             survey.traced, Config(mesh, leaves, request.out_specs, pipeline_of(one, survey), survey.hardware)
         )
-        shown = Plan(planned)
-        return Tried(one, specs, shown, shown.step_time or 0.0, shown.peak_memory, bool(shown.fits))
+        summary = Summary(planned)
+        return Tried(one, specs, summary, summary.timeline.seconds, summary.peak_memory, summary.fits)
 
     def _learn(self, tried: Tried, seconds: float, memory: float) -> None:
         one, self.planned = tried.parallelism, self.planned + 1
-        self._effort.spend(tried.plan._planned)
+        self._effort.spend(tried.summary.planned)
         self._time_ratios[one] = max(tried.seconds, 1e-12) / seconds
         if not tried.fits or tried.memory < memory or memory > self._usable:  # Otherwise it may be spending memory.
             self._memory_ratios[one] = max(tried.memory, 1) / memory
