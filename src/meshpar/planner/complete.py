@@ -7,13 +7,11 @@ from meshpar.graph.ir import Block
 from meshpar.hardware.hardware import Hardware
 from meshpar.planner.completion import Completion, written_out
 from meshpar.planner.memory.fitting import Fitting, holding_ports
+from meshpar.planner.memory.policy import FORBIDDEN_BYTE, Policies, policies_of_weights
 from meshpar.planner.memory.regather import (
-    FORBIDDEN_BYTE,
-    Wishes,
     gathered_weights,
     held_prices,
     is_much_gathered,
-    regather_wishes,
     too_large_to_keep,
     worth_gathering_again,
 )
@@ -33,7 +31,7 @@ def complete(
     bounds: Bounds = Bounds(),  # noqa: B008
 ) -> Completion:
     block, boundary, graph = step.block, step.boundary, step.graph
-    candidates, weights = candidates_for(step, hardware), regather_wishes(graph)
+    candidates, weights = candidates_for(step, hardware), policies_of_weights(graph)
     candidates.excluded = excluded
     if hardware is None:
         completion = _least_sent(block, candidates, weights, bounds)
@@ -53,7 +51,7 @@ def complete(
     return completion
 
 
-def _least_sent(block: Block, candidates: Candidates, weights: Wishes, bounds: Bounds) -> Completion:
+def _least_sent(block: Block, candidates: Candidates, weights: Policies, bounds: Bounds) -> Completion:
     """With no memory to plan within, rules of thumb say what stays gathered."""
     grid, held = candidates.grid, held_prices(candidates, weights)
     costs = Costs(candidates.graph, candidates.offered(), CostModel(grid))

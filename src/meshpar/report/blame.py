@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
+from meshpar.analysis.roles import COPIES, OPTIMIZER, PARAMETERS
 from meshpar.analysis.strategy_graph import Kind, Node
 from meshpar.annotate.primitive import Annotation, Role
 from meshpar.cost.traffic import Collective, CollectiveGroup, grouped
@@ -15,7 +16,6 @@ from meshpar.layout.spec import ANY, Spec
 from meshpar.layout.traffic import ALL_GATHER, REDUCE_SCATTER
 from meshpar.program import Reshard
 from meshpar.report.alternatives import cost, replanned, stops_fitting, trial_count
-from meshpar.report.kinds import COPIES, OPTIMIZER, PARAMETERS
 from meshpar.report.summary import Summary
 
 _COSTLY_SHARE, _MOST_NEARBY, _MOST_TRACED = 0.1, 48, 32
@@ -104,7 +104,7 @@ def _reshards(summary: Summary) -> list[tuple[Reshard, list[Collective]]]:
 
 
 def is_weight(summary: Summary, value: Value) -> bool:
-    return summary.kinds.of(value) in (PARAMETERS, OPTIMIZER, COPIES)
+    return summary.roles.of(value) in (PARAMETERS, OPTIMIZER, COPIES)
 
 
 def _demanding(summary: Summary, reshard: Reshard) -> list[Annotation]:

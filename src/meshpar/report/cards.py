@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from meshpar.analysis.roles import ROLES
 from meshpar.cost.replay import BUBBLE, COMMUNICATION, COMPUTE
 from meshpar.graph.site import NOWHERE
 from meshpar.pictures.markup import Markup, key, tag
@@ -9,14 +10,13 @@ from meshpar.pictures.panels import shown
 from meshpar.pictures.ranks import counted
 from meshpar.pictures.streams import COLUMNS, Busy, streams_picture
 from meshpar.report.activity import STREAMS, activities, track_name
-from meshpar.report.kinds import KINDS
 from meshpar.report.padding import padded_sizes
 from meshpar.report.summary import Summary
 from meshpar.report.units import in_bytes, in_flops, in_seconds
 
 PHASE_COLOURS = {"forward": "blue", "backward": "orange", "update": "green"}
 _COLOURS = ("purple", "green", "orange", "blue", "pink", "grey", "teal")
-_KIND_COLOURS = dict(zip(KINDS, _COLOURS, strict=True))
+_KIND_COLOURS = dict(zip(ROLES, _COLOURS, strict=True))
 _TIME_COLOURS = {COMPUTE: "teal", COMMUNICATION: "pink", BUBBLE: "grey"}
 _MOST_RANKS = 5
 

@@ -2,35 +2,35 @@
 
 from collections import Counter
 
+from meshpar.analysis.roles import ACTIVATIONS, COPIES, GRADIENTS, ROLES, Roles
 from meshpar.cost.estimate import Estimate
 from meshpar.cost.fusion import local_bytes
 from meshpar.cost.liveness import Liveness
 from meshpar.pipeline.loop.footprint import LoopFootprint
 from meshpar.program import Run
-from meshpar.report.kinds import ACTIVATIONS, COPIES, GRADIENTS, KINDS, Kinds
 
 
-def memory_by_kind(estimate: Estimate, kinds: Kinds) -> dict[str, int]:
+def memory_by_kind(estimate: Estimate, roles: Roles) -> dict[str, int]:
     """It adds up to the peak. A step that trains has the four main kinds even if one of them is 0 just then."""
-    made, peak = _made_at_peak(estimate.held, kinds), estimate.peak_memory
+    made, peak = _made_at_peak(estimate.held, roles), estimate.peak_memory
     # An op may write over what it reads, so the fullest instruction holds a little less than all that it touches.
     scale = (peak - estimate.argument_bytes) / (made.total() or 1)
-    found = {kind: int(made[kind] * scale) for kind in KINDS}
+    found = {kind: int(made[kind] * scale) for kind in ROLES}
     for buffer in estimate.program.params:
-        found[kinds.of_argument(buffer.value)] += local_bytes(buffer, estimate.grid.sizes)
+        found[roles.of_argument(buffer.value)] += local_bytes(buffer, estimate.grid.sizes)
     found[max(made, key=made.__getitem__, default=ACTIVATIONS)] += peak - sum(found.values())
-    return {kind: size for kind, size in found.items() if size or (kinds.trains and kind in KINDS[:4])}
+    return {kind: size for kind, size in found.items() if size or (roles.trains and kind in ROLES[:4])}
 
 
-def _made_at_peak(held: Liveness, kinds: Kinds) -> Counter[str]:
+def _made_at_peak(held: Liveness, roles: Roles) -> Counter[str]:
     found, live, instr = Counter[str](), held.at_peak, held.fullest
     if isinstance(instr, Run) and isinstance(loop := instr.footprint, LoopFootprint):
         found[COPIES] += loop.weight_bytes
         found[ACTIVATIONS] += sum(slot.nbytes for slot in loop.slots.of("sends") + loop.slots.of("stashes"))
         for slot in (bin_.largest for bin_ in loop.of("accumulators")):
             value = loop.slots.source(slot.port.reads[0]).value
-            found[GRADIENTS if kinds.of(value) == GRADIENTS else ACTIVATIONS] += slot.nbytes
+            found[GRADIENTS if roles.of(value) == GRADIENTS else ACTIVATIONS] += slot.nbytes
         live = {buffer: size for buffer, size in live.items() if buffer not in instr.results}  # They are in the slots.
     for buffer, size in live.items():
-        found[kinds.of(buffer.value)] += size
+        found[roles.of(buffer.value)] += size
     return found

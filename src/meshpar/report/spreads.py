@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from meshpar.analysis.roles import PARAMETERS
 from meshpar.annotate.patterns import Leaf
 from meshpar.annotate.spread import Spread
 from meshpar.cost.fusion import local_bytes
@@ -11,7 +12,6 @@ from meshpar.layout.grid import Grid
 from meshpar.layout.layout import local_shape
 from meshpar.program import Buffer
 from meshpar.report.alternatives import cost, replanned, trial_count
-from meshpar.report.kinds import PARAMETERS
 from meshpar.report.summary import Summary
 
 _LARGE_SHARE, _LARGE_BYTES = 0.2, 16e6
@@ -70,7 +70,7 @@ def _large_replicated(summary: Summary) -> dict[str, dict[str, dict[int, str]]]:
     for number, (leaf, buffer) in enumerate(zip(leaves, summary.program.params)):
         if axis := _widest_spare_axis(buffer, summary.grid):
             own = held.setdefault(axis, {}).setdefault(leaf.path.partition("/")[0], {})
-            own[number] = summary.kinds.of_argument(buffer.value)
+            own[number] = summary.roles.of_argument(buffer.value)
     found = {}
     for axis, arguments in held.items():
         named = {leaves[min(own)].path if len(own) == 1 else name: own for name, own in arguments.items()}

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from meshpar.analysis.constraints import constraint_of
+from meshpar.analysis.roles import Roles
 from meshpar.analysis.strategy_graph import Node
 from meshpar.cost.estimate import Estimate
 from meshpar.cost.fusion import local_bytes
@@ -16,7 +17,6 @@ from meshpar.layout.layout import axes_on, splits
 from meshpar.passes.padding.op_extents import cannot_pad
 from meshpar.planned import Planned
 from meshpar.report import views
-from meshpar.report.kinds import Kinds
 from meshpar.report.memory import memory_by_kind
 from meshpar.report.origins import Origins
 from meshpar.report.units import in_bytes, in_flops, in_seconds, type_text
@@ -36,7 +36,7 @@ class Summary(Estimate):
 
     @cached_property
     def memory_by_kind(self) -> dict[str, int]:
-        return memory_by_kind(self, self.kinds)
+        return memory_by_kind(self, self.roles)
 
     @cached_property
     def by_axes(self) -> dict[str, float]:
@@ -62,8 +62,9 @@ class Summary(Estimate):
         return f"{'fits' if self.fits else 'does not fit'} in {in_bytes(self.usable_memory)}"
 
     @cached_property
-    def kinds(self) -> Kinds:
-        return Kinds(self.planned)
+    def roles(self) -> Roles:
+        trees = self.planned.call.structure.children()
+        return Roles(self.planned.completion.solution.graph, [tree.num_leaves for tree in trees])
 
     @cached_property
     def origins(self) -> Origins:

@@ -157,7 +157,7 @@ def _lower_fn_jaxpr(op: Op, mesh: AbstractMesh, layouts: Sequence[Layout], grid:
 
 
 def _entries(sharding: NamedSharding, rank: int) -> list[list[str]]:
-    """The axes on each dimension, however they are spelled."""
+    """The axes on each dimension, however they are written."""
     entries = [entry if isinstance(entry, tuple) else (entry,) for entry in (*sharding.spec, *[None] * rank)[:rank]]
     return [[name for name in entry if name is not None and sharding.mesh.shape[name] > 1] for entry in entries]
 

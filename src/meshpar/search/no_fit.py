@@ -1,10 +1,10 @@
 """What to say when no plan fits."""
 
+from meshpar.analysis.roles import ACTIVATIONS
 from meshpar.cost.fusion import local_bytes
 from meshpar.errors import ShardingError
 from meshpar.hardware.hardware import usable_memory
 from meshpar.pictures.ranks import counted, mesh_text
-from meshpar.report.kinds import ACTIVATIONS
 from meshpar.search.explore import Exploration, Tried
 from meshpar.search.parallelism import Use
 from meshpar.search.space import Space

@@ -1,6 +1,6 @@
 """Finds what an expert function works out from `sizes`, and says it in a way that holds for any share of the rows.
 
-A row's expert may be spelled in many ways:
+A row's expert may be written in many ways:
 
     jnp.repeat(bias, sizes, total_repeat_length=len(rows))
     jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(len(rows)), side="right")

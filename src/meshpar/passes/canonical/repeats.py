@@ -1,6 +1,6 @@
 """Reads a lookup of rows 0, 0, 1, 1, ... as a broadcast, and its scatter as a sum.
 
-That is how `jax.image.resize` enlarges by nearest neighbours. Spelled so, no row leaves its device.
+That is how `jax.image.resize` enlarges by nearest neighbours. Written so, no row leaves its device.
 """
 
 import jax.numpy as jnp

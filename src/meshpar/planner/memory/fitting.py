@@ -1,7 +1,7 @@
 """Finds the fastest plan that fits the hardware's memory.
 
 A loop may hold its weights gathered and its gradients unscattered, which saves collectives in every iteration. The
-solver weighs that against a price on each byte held. A high price gives the lean plan, and none the roomy one.
+solver weighs that against a price on each byte held. A high price gives the smallest plan, and none the fastest.
 Between two plans, the price at which they tie gives a third that beats both at that price, if there is one.
 Fewer bytes sent can still be slower, if nothing hides them, so the estimate picks among the plans that fit.
 """
@@ -19,25 +19,25 @@ from meshpar.hardware.hardware import Hardware
 from meshpar.layout.layout import Layout, SplitFactor, shard_count, with_placements
 from meshpar.planner.builder import Regathered
 from meshpar.planner.completion import Completion, written_out
-from meshpar.planner.memory.regather import FORBIDDEN_BYTE, Wishes, gathered_weights, must_regather
+from meshpar.planner.memory.policy import FORBIDDEN_BYTE, Policies, Policy
+from meshpar.planner.memory.regather import gathered_weights, must_regather
 from meshpar.planner.sharding.candidates import Candidates
 from meshpar.planner.sharding.choose import choose
 from meshpar.planner.sharding.costs import Costs, held_bytes
 from meshpar.planner.sharding.solution import Solution
 from meshpar.planner.sharding.solve import Bounds
 
-_LEAN_PRICE = 8.0
-"""In the lean plan, holding a byte is worth sending it this often in every iteration."""
+_HIGH_PRICE = 8.0
+"""In the smallest plan, holding a byte is worth sending it this often in every iteration."""
 _SLIGHT_GAIN = 0.005
 """More memory is not spent for less than this share of the step's time."""
 _SLIGHT_TRAFFIC, _SLIGHT_MEMORY = 0.25, 0.02
 _MOST_BETWEEN = 3
 
-Ports = dict[Node, bool | None]
-"""Each port has the user's `regather` for its weight, or None."""
+Ports = dict[Node, Policy]
 
 
-def holding_ports(candidates: Candidates, weights: Wishes) -> Ports:
+def holding_ports(candidates: Candidates, weights: Policies) -> Ports:
     """The ports at which a weight, a gradient or a stack of saved activations lies for as long as a loop runs.
 
     State that an axis could move to split, such as a cache, is held all through the step. An op with several
@@ -46,22 +46,22 @@ def holding_ports(candidates: Candidates, weights: Wishes) -> Ports:
     found: Ports = {}
     for node in candidates.graph.nodes:
         if (node.kind is Kind.ARGUMENT and node in candidates.moved) or candidates.has_implementations(node):
-            found[node] = None
+            found[node] = Policy.AUTO
         if node.port is None or node.op is None:
             continue
         if node.crossing and not isinstance(node.microbatching, SplitFactor):
-            found[node] = must_regather(node, candidates) or None
+            found[node] = Policy.RELEASE if must_regather(node, candidates) else Policy.AUTO
         elif node.port.stacked and (node.reads[0] in weights if node.port.enters else node.op.site.is_backward):
-            found[node] = weights.get(node.reads[0])
+            found[node] = weights.get(node.reads[0], Policy.AUTO)
         elif node.port.stacked and node in candidates.moved:
-            found[node] = None
+            found[node] = Policy.AUTO
     return found
 
 
 class Point(NamedTuple):
     solution: Solution
     seconds: float
-    """The solver's price, without that of memory."""
+    """The solver's cost, without that of memory."""
     held: float
 
 
@@ -76,7 +76,7 @@ class Fitting:
     boundary: Boundary
     candidates: Candidates
     costs: Costs
-    weights: Wishes
+    weights: Policies
     ports: Ports
     hardware: Hardware
     bounds: Bounds
@@ -85,17 +85,18 @@ class Fitting:
         """If nothing fits, this is the smallest plan.
 
         Saved activations are many, so they are priced and gathered again only if no plan fits without that. Each op
-        then takes its leanest implementation too, however slow.
+        then takes its smallest implementation too, however slow.
         """
         best = self._fastest()
         if best.estimate.fits:
             return best.completion
-        saved, smallest = self._saved_activations(), {node: True for node in self.ports if node.rule.implementations}
+        saved = self._saved_activations()
+        smallest = {node: Policy.RELEASE for node in self.ports if node.rule.implementations}
         if not saved and not smallest:
             return best.completion
         writers = (self.costs.graph.writer[value][0] for value in saved)
-        ports = dict.fromkeys(node for node in writers if node.kind is Kind.OP) | self.ports | smallest
-        smaller = replace(self, weights=dict.fromkeys(saved) | self.weights, ports=ports)._fastest()
+        ports = {node: Policy.AUTO for node in writers if node.kind is Kind.OP} | self.ports | smallest
+        smaller = replace(self, weights=dict.fromkeys(saved, Policy.AUTO) | self.weights, ports=ports)._fastest()
         is_smaller = smaller.estimate.peak_memory < (1 - _SLIGHT_MEMORY) * best.estimate.peak_memory
         return (smaller if smaller.estimate.fits or is_smaller else best).completion
 
@@ -110,10 +111,10 @@ class Fitting:
         iterations = (
             node.weight * (costed_iterations(node.op) if node.op and node.crossing else 1) for node in self.ports
         )
-        lean = self._solved(_LEAN_PRICE * max(iterations, default=1) * self.costs.cost_model.dearest_byte)
-        trials = [self._trial(lean.solution)]
+        small = self._solved(_HIGH_PRICE * max(iterations, default=1) * self.costs.cost_model.dearest_byte)
+        trials = [self._trial(small.solution)]
         if any(len(self.costs.offered[node].all) > 1 for node in self.ports):
-            trials += self._roomier(lean, trials[0].estimate)
+            trials += self._with_more_memory(small, trials[0].estimate)
         fitting = [trial for trial in trials if trial.estimate.fits]
         fitting = fitting or _near_least(trials, lambda estimate: estimate.peak_memory, _SLIGHT_MEMORY)
         if len(fitting) == 1:
@@ -123,13 +124,13 @@ class Fitting:
         fast = _near_least(fast, lambda estimate: estimate.bytes_sent, _SLIGHT_TRAFFIC)
         return min(fast, key=lambda trial: trial.estimate.peak_memory)
 
-    def _roomier(self, lean: Point, lean_estimate: Estimate) -> list[Trial]:
-        low, high = lean, self._solved(0.0)
+    def _with_more_memory(self, small: Point, small_estimate: Estimate) -> list[Trial]:
+        low, high = small, self._solved(0.0)
         if not _gains(low, high):
             return []
         trials = [self._trial(high.solution)]
-        # A port's price does not see the copies that its neighbours need, so the roomy plan may even hold less.
-        if not lean_estimate.fits or _is_plainly_better(trials[0].estimate, lean_estimate):
+        # A port's price does not see the copies that its neighbours need, so the fast plan may even hold less.
+        if not small_estimate.fits or _is_plainly_better(trials[0].estimate, small_estimate):
             return trials
         for _ in range(1 if trials[0].estimate.fits else _MOST_BETWEEN):
             middle = self._solved((low.seconds - high.seconds) / (high.held - low.held))
@@ -144,26 +145,29 @@ class Fitting:
     def _solved(self, price: float) -> Point:
         """A node's price is paid each time that it runs, but its bytes are held only once."""
         grid, forbidden = self.costs.grid, FORBIDDEN_BYTE * self.costs.cost_model.dearest_byte
-        held = {node: {None: price / node.weight, True: forbidden, False: 0.0}[w] for node, w in self.ports.items()}
+        held = {node: policy.price(price / node.weight, forbidden) for node, policy in self.ports.items()}
         solution = choose(self.costs, held, self.bounds)
-        size = sum(held_bytes(node, solution.chosen[node], grid) for node, wish in self.ports.items() if wish is None)
+        priced = (node for node, policy in self.ports.items() if policy is Policy.AUTO)
+        size = sum(held_bytes(node, solution.chosen[node], grid) for node in priced)
         return Point(solution, solution.cost - price * size, size)
 
     def _trial(self, solution: Solution) -> Trial:
         """Weights that are gathered outside any loop are kept for the backward pass, as far as there is room."""
         kept = self._written(solution, {})
         gathered = gathered_weights(kept.completion.program, self.weights, self.costs.grid)
-        forced: Regathered = {value: None for value in gathered if self.weights[value]}
+        forced: Regathered = {value: None for value in gathered if self.weights[value] is Policy.RELEASE}
         trial = self._written(solution, forced) if forced else kept
         free = {
-            value: size for value, size in gathered.items() if self.weights[value] is None and self._is_reread(value)
+            value: size
+            for value, size in gathered.items()
+            if self.weights[value] is Policy.AUTO and self._is_reread(value)
         }
         shortfall = trial.estimate.shortfall
         if shortfall <= 0 or not free:
             return trial
         network = Network(self.hardware, self.costs.grid)
         in_domain = {value: self._in_domain(solution.written(value), network) for value in free}
-        layouts = [in_domain] * any(in_domain.values()) + [dict.fromkeys(free)]
+        layouts = [in_domain, dict.fromkeys(free)] if any(in_domain.values()) else [dict.fromkeys(free)]
         ladder = (self._freeing(shortfall, free, kept) for kept in layouts)
         for regathered in filter(None, ladder):
             if (trial := self._written(solution, forced | regathered)).estimate.fits:
@@ -203,11 +207,11 @@ def _near_least(trials: list[Trial], figure: Callable[[Estimate], float], slack:
     return [trial for trial in trials if (1 - slack) * figure(trial.estimate) <= least]
 
 
-def _is_plainly_better(roomy: Estimate, lean: Estimate) -> bool:
+def _is_plainly_better(fast: Estimate, small: Estimate) -> bool:
     """Then no plan between the two is worth the time that it takes to find."""
-    is_faster = roomy.timeline.seconds < (1 - _SLIGHT_GAIN) * lean.timeline.seconds
-    return roomy.fits and is_faster and roomy.peak_memory <= 2 * lean.peak_memory
+    is_faster = fast.timeline.seconds < (1 - _SLIGHT_GAIN) * small.timeline.seconds
+    return fast.fits and is_faster and fast.peak_memory <= 2 * small.peak_memory
 
 
-def _gains(lean: Point, roomy: Point) -> bool:
-    return roomy.held > lean.held and roomy.seconds < (1 - _SLIGHT_GAIN) * lean.seconds
+def _gains(small: Point, fast: Point) -> bool:
+    return fast.held > small.held and fast.seconds < (1 - _SLIGHT_GAIN) * small.seconds

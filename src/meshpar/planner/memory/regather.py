@@ -1,15 +1,15 @@
-"""Which gathered weights a device keeps, and which it gathers again to save memory: the user's wishes, and the rules
-of thumb for a plan with no hardware."""
+"""Which gathered weights a device keeps, and which it gathers again to save memory: the rules of thumb for a plan
+with no hardware."""
 
 import numpy as np
 
-from meshpar.analysis.strategy_graph import Kind, Node, StrategyGraph
-from meshpar.analysis.weights import weights_of
+from meshpar.analysis.strategy_graph import Kind, Node
 from meshpar.cost.fusion import local_bytes
 from meshpar.graph.ir import Op, Value
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import SplitFactor, shard_count
 from meshpar.layout.traffic import ALL_GATHER
+from meshpar.planner.memory.policy import FORBIDDEN_BYTE, Policies, Policy
 from meshpar.planner.sharding.candidates import Candidates
 from meshpar.planner.sharding.costs import held_layout
 from meshpar.planner.sharding.solution import Solution
@@ -19,7 +19,6 @@ HELD_BYTE = 4.0
 """A byte of a layer stack that a scan would hold gathered is worth more than gathering it again."""
 STATE_BYTE = 0.25
 """State that a move could split, such as a cache, is worth some small collectives, but not a gather in every step."""
-FORBIDDEN_BYTE = 1e4
 KEPT_SHARE = 0.25
 """Weights gathered for the forward pass are kept for the backward pass up to this share of peak memory."""
 KEPT_AT_CROSSINGS = 24e9
@@ -27,22 +26,13 @@ KEPT_AT_CROSSINGS = 24e9
 SLIGHT_SHARE = 0.01
 """A scan's smallest weights, such as norms and biases, are not worth a launch a layer up to this share of all."""
 
-Wishes = dict[Value, bool | None]
-"""Each weight has the `regather` of its `Spread`, or None."""
-
-
-def regather_wishes(graph: StrategyGraph) -> Wishes:
-    spreads = {node: node.leaf.spreads for node in graph.arguments if node.leaf}
-    wishes = {node: next((s.regather for s in own if s.regather is not None), None) for node, own in spreads.items()}
-    return {value: wishes[node] for value, node in weights_of(graph, graph.arguments).items()}
-
 
 def must_regather(crossing: Node, candidates: Candidates) -> bool:
     origins = (candidates.spreading.origin.get((crossing.writes[0], axis)) for axis in candidates.grid.devices)
     return any(spread.regather for origin in origins if origin and origin.leaf for spread in origin.leaf.spreads)
 
 
-def held_prices(candidates: Candidates, weights: Wishes) -> dict[Node, float]:
+def held_prices(candidates: Candidates, weights: Policies) -> dict[Node, float]:
     """The nodes at which weights and state should lie split, with what a byte that a device holds there is worth."""
     found: dict[Node, float] = {}
     stacks: dict[Op | None, list[Node]] = {}
@@ -58,7 +48,7 @@ def held_prices(candidates: Candidates, weights: Wishes) -> dict[Node, float]:
         room = SLIGHT_SHARE * sum(node.reads[0].nbytes for node in nodes)
         for node in sorted(nodes, key=lambda node: node.reads[0].nbytes):
             room -= node.reads[0].nbytes
-            found[node] = {None: HELD_BYTE * (room < 0), True: FORBIDDEN_BYTE, False: 0.0}[weights[node.reads[0]]]
+            found[node] = weights[node.reads[0]].price(HELD_BYTE if room < 0 else 0.0, FORBIDDEN_BYTE)
     return found
 
 
@@ -74,7 +64,7 @@ def too_large_to_keep(solution: Solution) -> list[Node]:
     return list(gains) if sum(gains.values()) > KEPT_AT_CROSSINGS * grid.size(grid.mpmd) else []
 
 
-def gathered_weights(program: Program, weights: Wishes, grid: Grid) -> dict[Value, int]:
+def gathered_weights(program: Program, weights: Policies, grid: Grid) -> dict[Value, int]:
     """The weights that the forward pass gathers outside any loop, in order, each with the bytes that it then takes."""
     return {
         instr.target.value: local_bytes(instr.target, grid.sizes)
@@ -88,17 +78,17 @@ def _room(program: Program, held: int, grid: Grid) -> float:
     return KEPT_SHARE * (held + sum(local_bytes(param, grid.sizes) for param in program.params))
 
 
-def is_much_gathered(program: Program, weights: Wishes, held: int, grid: Grid) -> bool:
-    sizes = (size for value, size in gathered_weights(program, weights, grid).items() if weights[value] is None)
+def is_much_gathered(program: Program, weights: Policies, held: int, grid: Grid) -> bool:
+    sizes = (size for value, size in gathered_weights(program, weights, grid).items() if weights[value] is Policy.AUTO)
     return sum(sizes) > _room(program, held, grid)
 
 
-def worth_gathering_again(program: Program, weights: Wishes, held: int, grid: Grid) -> set[Value]:
+def worth_gathering_again(program: Program, weights: Policies, held: int, grid: Grid) -> set[Value]:
     gathered, room, found = gathered_weights(program, weights, grid), _room(program, held, grid), set()
     if sum(gathered.values()) > room:
         room /= 2  # This is for the last ones, which the backward pass needs first.
     for value, size in reversed(gathered.items()):
         room -= size
-        if room < 0 if weights[value] is None else weights[value]:
+        if weights[value] is Policy.RELEASE or (weights[value] is Policy.AUTO and room < 0):
             found.add(value)
     return found

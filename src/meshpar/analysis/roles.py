@@ -1,14 +1,15 @@
-"""Tells parameters, optimizer state, gradients and activations apart, from the data flow alone."""
+"""Gives each value its role, such as parameter, optimizer state, gradient or activation, from the data flow alone."""
 
-from meshpar.analysis.strategy_graph import Kind, Node
+from collections.abc import Sequence
+
+from meshpar.analysis.strategy_graph import Kind, Node, StrategyGraph
 from meshpar.analysis.weights import weights_of
 from meshpar.graph.ir import ANNOTATION, Value
 from meshpar.graph.reachable import reachable
-from meshpar.planned import Planned
 
 PARAMETERS, OPTIMIZER, GRADIENTS, ACTIVATIONS = "parameters", "optimizer state", "gradients", "activations"
 COPIES, OTHER, STATE = "weight copies", "other arguments", "updated state"
-KINDS = (PARAMETERS, OPTIMIZER, GRADIENTS, ACTIVATIONS, COPIES, OTHER, STATE)
+ROLES = (PARAMETERS, OPTIMIZER, GRADIENTS, ACTIVATIONS, COPIES, OTHER, STATE)
 
 
 def _is_model_work(node: Node) -> bool:
@@ -30,19 +31,20 @@ def _is_plain_product(node: Node) -> bool:
     return node.op.name != "dot_general" or not node.op.params["dimension_numbers"][1][0]
 
 
-class Kinds:
+class Roles:
     """State that the model reads is parameters, and the rest of the state is the optimizer's. Of the other values,
     those that the model's work needs are activations, or weight copies if they are made of parameters alone; those
     that only the update needs are gradients. With no backward pass, state that changes, such as a KV cache, is
     neither parameters nor an optimizer's."""
 
-    def __init__(self, planned: Planned) -> None:
-        self._graph = graph = planned.completion.solution.graph
+    def __init__(self, graph: StrategyGraph, leaf_counts: Sequence[int]) -> None:
+        """Each of the step's arguments is a tree with so many of the graph's."""
+        self._graph = graph
         self.trains = any(node.op and node.op.site.is_backward for node in graph.nodes)
         work = list(filter(_is_model_work, graph.nodes))
         read = (value for node in work for value in (node.reads if node.rule.heavy else node.reads[-1:]))
         self._needed = set(reachable(read, self._before))
-        self._of = self._arguments(planned)
+        self._of = self._arguments(leaf_counts)
         owners = [PARAMETERS if self._of[node.writes[0]] == PARAMETERS else None for node in graph.arguments]
         self._weights = weights_of(graph, owners)
         self._of |= {node.reads[0]: self._of[node.writes[0]] for node in graph.arguments if node.reads}
@@ -51,15 +53,14 @@ class Kinds:
         writer = self._graph.writer.get(value)
         return writer[0].reads if writer and writer[0].kind is not Kind.ARGUMENT else []
 
-    def _arguments(self, planned: Planned) -> dict[Value, str]:
+    def _arguments(self, leaf_counts: Sequence[int]) -> dict[Value, str]:
         graph, found, start = self._graph, {}, 0
         in_backward = (v for n in graph.nodes if n.op and n.op.site.is_backward for v in n.reads)
         read = self._needed.union(reachable(in_backward, self._before))
-        trees = planned.call.structure.children()
-        applied = set() if self.trains else self._applied([i for i, t in enumerate(trees) for _ in range(t.num_leaves)])
-        for i, tree in enumerate(trees):
-            nodes = graph.arguments[start : start + tree.num_leaves]
-            start += tree.num_leaves
+        applied = set() if self.trains else self._applied([i for i, n in enumerate(leaf_counts) for _ in range(n)])
+        for i, count in enumerate(leaf_counts):
+            nodes = graph.arguments[start : start + count]
+            start += count
             # Weights that the step does not return are told from a batch by their unequal leading dimensions.
             is_frozen = i in applied or len({node.writes[0].shape[0] for node in nodes if node.writes[0].shape}) > 1
             for node in nodes:
@@ -96,7 +97,7 @@ class Kinds:
         return self._of[value]
 
     def of(self, value: Value) -> str:
-        """Gives the kind of a value that the step makes, which includes an argument in another layout."""
+        """Gives the role of a value that the step makes, which includes an argument in another layout."""
         writer = self._graph.writer.get(value)
         if value in self._of and writer and writer[0].kind is not Kind.ARGUMENT:
             return self._of[value]
