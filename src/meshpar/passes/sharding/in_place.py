@@ -46,6 +46,8 @@ class _Reached:
 
 
 def keep_rows_in_place(step: AnnotatedStep) -> None:
+    if step.grid.mesh.size == 1:
+        return
     block, reached = step.block, _Reached(step)
     if rewritten := dict(_strided_indices(block, reached)):
         for inner in block.blocks():
