@@ -20,6 +20,7 @@ from meshpar.errors import ShardingError, ShardingWarning
 from meshpar.hardware.hardware import Hardware
 from meshpar.mesh import ProcessMesh, as_mesh, default_mesh, use_default_mesh
 from meshpar.mesh.process_mesh import placement_key
+from meshpar.nnx_objects import Changes
 from meshpar.pipeline.config import Pipeline
 from meshpar.planned import Config, Planned, collector_paused, plan
 from meshpar.report.plan import Plan
@@ -34,7 +35,6 @@ from meshpar.trace.arguments import leaves_of
 from meshpar.trace.arrays import has_held_leaves, joined, update_objects, with_references
 from meshpar.trace.call import Call, Signature
 from meshpar.trace.nested import inline
-from meshpar.trace.objects import Changes
 from meshpar.trace.tracing import trace
 
 

@@ -101,7 +101,7 @@ def test_a_wrong_rule_is_found(place):
     assert mp.verify(step("b _ -> b _"), x) is None
     with pytest.raises(mp.ShardingError, match=rf"^custom at test_verify.py:{FAULTY_LINE} .*\[dp, tp\]") as refusal:
         mp.verify(step("b i -> b i"), x)
-    assert ("turn 2" in str(refusal.value)) == (place == "scan")
+    assert ("iteration 2" in str(refusal.value)) == (place == "scan")
     assert not x.is_deleted()
 
 

@@ -18,7 +18,7 @@ from meshpar import compat, fingerprint
 from meshpar.annotate.scopes import enclosing_mesh, tracing_step
 from meshpar.errors import ShardingError
 from meshpar.layout.grid import Shape
-from meshpar.trace.objects import is_changed_in_another_trace
+from meshpar.nnx_objects import is_changed_in_another_trace
 
 _trace_key = jax.make_user_context(None)
 """JAX's caches of traces are keyed by this. Under a new value, Python runs even inside a `jit` or a checkpoint."""

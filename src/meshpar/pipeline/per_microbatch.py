@@ -13,10 +13,10 @@ from meshpar.annotate.scopes import labelled
 from meshpar.annotate.trees import is_array, is_key, is_under, parameter_names, path_text
 from meshpar.errors import ShardingError
 from meshpar.mesh.checks import is_flag, is_integer
+from meshpar.nnx_objects import is_changed_in_another_trace, kept_unchanged
 from meshpar.pipeline.config import Batch, checked_batch
 from meshpar.pipeline.slicing import BatchLeaf, Slicer
 from meshpar.source import Line, calling_line
-from meshpar.trace.objects import is_changed_in_another_trace, kept_unchanged
 
 
 @dataclass(frozen=True)

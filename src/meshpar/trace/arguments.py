@@ -14,9 +14,9 @@ from meshpar.annotate.trees import children, path_text
 from meshpar.graph.ir import ANNOTATION, Block, Value
 from meshpar.layout.spec import ANY, Spec, parse_spec
 from meshpar.mesh import ProcessMesh
+from meshpar.nnx_objects import shared_paths
 from meshpar.source import Line
 from meshpar.trace.call import Call
-from meshpar.trace.objects import shared_paths
 
 
 def leaves_of(call: Call, patterns: list[Pattern], mesh: ProcessMesh) -> list[Leaf]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from meshpar.annotate.trees import is_array
-from meshpar.trace.objects import Changes, is_a, is_object
+from meshpar.nnx_objects import Changes, is_a, is_object
 
 
 @jax.tree_util.register_static

@@ -10,9 +10,9 @@ import numpy as np
 
 from meshpar.annotate.trees import is_array, path_text
 from meshpar.errors import ShardingError
+from meshpar.nnx_objects import frozen, is_object
 from meshpar.source import Line, caller
 from meshpar.trace.arrays import Static, to_arrays
-from meshpar.trace.objects import frozen, is_object
 
 _Parameter = inspect.Parameter
 

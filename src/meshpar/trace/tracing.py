@@ -17,12 +17,12 @@ from meshpar.errors import ShardingError, ShardingWarning
 from meshpar.graph.importer import import_jaxpr
 from meshpar.graph.ir import ANNOTATION, Block
 from meshpar.mesh import ProcessMesh, use_default_mesh
+from meshpar.nnx_objects import Changes, frozen, is_object, parts_of
 from meshpar.passes.order import CANONICAL
 from meshpar.rules.registry import is_known
 from meshpar.source import Line, caller
 from meshpar.trace.arrays import Form, separated, to_arrays, without_references
 from meshpar.trace.call import Call
-from meshpar.trace.objects import Changes, frozen, is_object, parts_of
 
 
 @dataclass(frozen=True)

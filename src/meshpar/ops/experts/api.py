@@ -13,10 +13,10 @@ from meshpar.annotate.scopes import is_planned
 from meshpar.annotate.trees import is_array, path_text
 from meshpar.errors import ShardingError
 from meshpar.independence.source import Source, refusing_nnx_changes
+from meshpar.nnx_objects import kept_unchanged
 from meshpar.ops.experts.primitives import Experts, bind
 from meshpar.ops.experts.sorting import on_one_device
 from meshpar.source import caller
-from meshpar.trace.objects import kept_unchanged
 
 
 def experts(fn: Callable[..., Any], params: Any, tokens: Any, choices: Any) -> Array:

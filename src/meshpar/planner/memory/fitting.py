@@ -19,7 +19,7 @@ from meshpar.hardware.hardware import Hardware
 from meshpar.layout.layout import Layout, SplitFactor, shard_count, with_placements
 from meshpar.planner.builder import Regathered
 from meshpar.planner.completion import Completion, written_out
-from meshpar.planner.memory.policy import FORBIDDEN_BYTE, Policies, Policy
+from meshpar.planner.memory.policy import FORBIDDEN_BYTE, MemoryPolicy, Policies
 from meshpar.planner.memory.regather import gathered_weights, must_regather
 from meshpar.planner.sharding.candidates import Candidates
 from meshpar.planner.sharding.choose import choose
@@ -34,7 +34,7 @@ _SLIGHT_GAIN = 0.005
 _SLIGHT_TRAFFIC, _SLIGHT_MEMORY = 0.25, 0.02
 _MOST_BETWEEN = 3
 
-Ports = dict[Node, Policy]
+Ports = dict[Node, MemoryPolicy]
 
 
 def holding_ports(candidates: Candidates, weights: Policies) -> Ports:
@@ -46,15 +46,15 @@ def holding_ports(candidates: Candidates, weights: Policies) -> Ports:
     found: Ports = {}
     for node in candidates.graph.nodes:
         if (node.kind is Kind.ARGUMENT and node in candidates.moved) or candidates.has_implementations(node):
-            found[node] = Policy.AUTO
+            found[node] = MemoryPolicy.AUTO
         if node.port is None or node.op is None:
             continue
         if node.crossing and not isinstance(node.microbatching, SplitFactor):
-            found[node] = Policy.RELEASE if must_regather(node, candidates) else Policy.AUTO
+            found[node] = MemoryPolicy.RELEASE if must_regather(node, candidates) else MemoryPolicy.AUTO
         elif node.port.stacked and (node.reads[0] in weights if node.port.enters else node.op.site.is_backward):
-            found[node] = weights.get(node.reads[0], Policy.AUTO)
+            found[node] = weights.get(node.reads[0], MemoryPolicy.AUTO)
         elif node.port.stacked and node in candidates.moved:
-            found[node] = Policy.AUTO
+            found[node] = MemoryPolicy.AUTO
     return found
 
 
@@ -91,12 +91,12 @@ class Fitting:
         if best.estimate.fits:
             return best.completion
         saved = self._saved_activations()
-        smallest = {node: Policy.RELEASE for node in self.ports if node.rule.implementations}
+        smallest = {node: MemoryPolicy.RELEASE for node in self.ports if node.rule.implementations}
         if not saved and not smallest:
             return best.completion
         writers = (self.costs.graph.writer[value][0] for value in saved)
-        ports = {node: Policy.AUTO for node in writers if node.kind is Kind.OP} | self.ports | smallest
-        smaller = replace(self, weights=dict.fromkeys(saved, Policy.AUTO) | self.weights, ports=ports)._fastest()
+        ports = {node: MemoryPolicy.AUTO for node in writers if node.kind is Kind.OP} | self.ports | smallest
+        smaller = replace(self, weights=dict.fromkeys(saved, MemoryPolicy.AUTO) | self.weights, ports=ports)._fastest()
         is_smaller = smaller.estimate.peak_memory < (1 - _SLIGHT_MEMORY) * best.estimate.peak_memory
         return (smaller if smaller.estimate.fits or is_smaller else best).completion
 
@@ -147,7 +147,7 @@ class Fitting:
         grid, forbidden = self.costs.grid, FORBIDDEN_BYTE * self.costs.cost_model.dearest_byte
         held = {node: policy.price(price / node.weight, forbidden) for node, policy in self.ports.items()}
         solution = choose(self.costs, held, self.bounds)
-        priced = (node for node, policy in self.ports.items() if policy is Policy.AUTO)
+        priced = (node for node, policy in self.ports.items() if policy is MemoryPolicy.AUTO)
         size = sum(held_bytes(node, solution.chosen[node], grid) for node in priced)
         return Point(solution, solution.cost - price * size, size)
 
@@ -155,12 +155,12 @@ class Fitting:
         """Weights that are gathered outside any loop are kept for the backward pass, as far as there is room."""
         kept = self._written(solution, {})
         gathered = gathered_weights(kept.completion.program, self.weights, self.costs.grid)
-        forced: Regathered = {value: None for value in gathered if self.weights[value] is Policy.RELEASE}
+        forced: Regathered = {value: None for value in gathered if self.weights[value] is MemoryPolicy.RELEASE}
         trial = self._written(solution, forced) if forced else kept
         free = {
             value: size
             for value, size in gathered.items()
-            if self.weights[value] is Policy.AUTO and self._is_reread(value)
+            if self.weights[value] is MemoryPolicy.AUTO and self._is_reread(value)
         }
         shortfall = trial.estimate.shortfall
         if shortfall <= 0 or not free:

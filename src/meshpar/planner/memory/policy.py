@@ -12,7 +12,7 @@ FORBIDDEN_BYTE = 1e4
 """To hold a byte against a policy is worth sending this many."""
 
 
-class Policy(enum.Enum):
+class MemoryPolicy(enum.Enum):
     AUTO = enum.auto()
     """The planner weighs the memory against the time."""
     KEEP = enum.auto()
@@ -20,19 +20,19 @@ class Policy(enum.Enum):
     """It holds as little as it can, and gathers again what it needs."""
 
     @classmethod
-    def of(cls, spreads: Iterable[Spread]) -> "Policy":
+    def of(cls, spreads: Iterable[Spread]) -> "MemoryPolicy":
         """The first that sets `regather` decides."""
         given = (cls.RELEASE if spread.regather else cls.KEEP for spread in spreads if spread.regather is not None)
         return next(given, cls.AUTO)
 
     def price(self, usual: float, forbidding: float) -> float:
         """That of a byte which is held."""
-        return {Policy.AUTO: usual, Policy.KEEP: 0.0, Policy.RELEASE: forbidding}[self]
+        return {MemoryPolicy.AUTO: usual, MemoryPolicy.KEEP: 0.0, MemoryPolicy.RELEASE: forbidding}[self]
 
 
-Policies = dict[Value, Policy]
+Policies = dict[Value, MemoryPolicy]
 
 
 def policies_of_weights(graph: StrategyGraph) -> Policies:
-    own = {node: Policy.of(node.leaf.spreads) for node in graph.arguments if node.leaf}
+    own = {node: MemoryPolicy.of(node.leaf.spreads) for node in graph.arguments if node.leaf}
     return {value: own[node] for value, node in weights_of(graph, graph.arguments).items()}

@@ -9,7 +9,7 @@ from meshpar.graph.ir import Op, Value
 from meshpar.layout.grid import Grid
 from meshpar.layout.layout import SplitFactor, shard_count
 from meshpar.layout.traffic import ALL_GATHER
-from meshpar.planner.memory.policy import FORBIDDEN_BYTE, Policies, Policy
+from meshpar.planner.memory.policy import FORBIDDEN_BYTE, MemoryPolicy, Policies
 from meshpar.planner.sharding.candidates import Candidates
 from meshpar.planner.sharding.costs import held_layout
 from meshpar.planner.sharding.solution import Solution
@@ -79,7 +79,9 @@ def _room(program: Program, held: int, grid: Grid) -> float:
 
 
 def is_much_gathered(program: Program, weights: Policies, held: int, grid: Grid) -> bool:
-    sizes = (size for value, size in gathered_weights(program, weights, grid).items() if weights[value] is Policy.AUTO)
+    sizes = (
+        size for value, size in gathered_weights(program, weights, grid).items() if weights[value] is MemoryPolicy.AUTO
+    )
     return sum(sizes) > _room(program, held, grid)
 
 
@@ -89,6 +91,6 @@ def worth_gathering_again(program: Program, weights: Policies, held: int, grid: 
         room /= 2  # This is for the last ones, which the backward pass needs first.
     for value, size in reversed(gathered.items()):
         room -= size
-        if weights[value] is Policy.RELEASE or (weights[value] is Policy.AUTO and room < 0):
+        if weights[value] is MemoryPolicy.RELEASE or (weights[value] is MemoryPolicy.AUTO and room < 0):
             found.add(value)
     return found
