@@ -101,6 +101,8 @@ def obstacle_to_padded_sums(labels: FactorLabels, is_backward: bool) -> Obstacle
         return [LINEAR] * len(op.outputs) if keeps_zero else None
 
     sums = [op for op in labels.block.walk() if op in labels.sums and any(map(is_padded, op.inputs))]
+    if not sums:
+        return None
     flow = Flow(labels.block, [], labels.rule_of, step)
     for op in sums:
         if op.regions or not any(flow[x] in (LINEAR, ZERO) for x in op.inputs if is_padded(x)):

@@ -65,6 +65,10 @@ def call_with_rule(fn: Callable[..., Any], rule: Any, args: Any, kwargs: Mapping
     return jax.tree.unflatten(jax.tree.structure(results), made)
 
 
+def _calls_out(source: Source) -> bool:
+    return compat.any_equation(lambda eqn: calls_out(eqn.primitive.name), compat.open_jaxpr(source.jaxpr)[0])
+
+
 def _set_rule_aside(source: Source) -> None:
     """A function that changes its arguments has changed only copies so far, so it is to be called on the originals."""
     if not source.is_repeatable:
@@ -72,7 +76,7 @@ def _set_rule_aside(source: Source) -> None:
             f"{source.subject} changes its arguments, and computes something else each time that it is traced; return "
             "the new values instead."
         )
-    if compat.any_equation(lambda eqn: calls_out(eqn.primitive.name), compat.open_jaxpr(source.jaxpr)[0]):
+    if _calls_out(source):
         warnings.warn(
             f"{source.subject} changes its arguments, so the rule is set aside and its kernel is not split; give the "
             "rule to a function of just the kernel.",
@@ -87,7 +91,7 @@ def _needs_rule(source: Source) -> bool:
     if compat.named_axes(jaxpr) - set(jax.sharding.get_abstract_mesh().manual_axes):
         return False  # It reads along an axis of a `vmap` around it, of which the rule cannot speak.
     if source.closes_over_step:
-        if compat.any_equation(lambda eqn: calls_out(eqn.primitive.name), compat.open_jaxpr(jaxpr)[0]):
+        if _calls_out(source):
             raise ShardingError(
                 f"{subject} closes over a value of the step, which its rule cannot speak of; pass that as an argument."
             )
